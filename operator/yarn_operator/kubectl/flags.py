@@ -1,0 +1,55 @@
+"""flags: what `docker run` needs to use a hold's devices."""
+
+import shlex
+
+import typer
+
+from yarn_operator.kubectl.amounts import number
+from yarn_operator.kubectl.cluster import Cluster, path
+from yarn_operator.kubectl.options import Allocation
+from yarn_operator.kubectl.output import Json, say
+from yarn_operator.support.errors import UserError
+
+
+def _mount(mount: Json, drivers: dict[str, str]) -> str:
+    source = mount["hostPath"]
+    fields = [f"type={'bind' if source.startswith('/') else 'volume'}", f"src={source}", f"dst={mount['mountPath']}"]
+    if source in drivers:
+        fields.append(f"volume-driver={drivers[source]}")
+    if mount.get("readOnly"):
+        fields.append("readonly")
+    # Docker reads this as a line of CSV.
+    return ",".join('"{}"'.format(each.replace('"', '""')) if {",", '"'} & set(each) else each for each in fields)
+
+
+def docker_flags(spec: Json, resources: Json) -> list[str]:
+    # The spec is complete without its preferred runtime, which must then add no GPU if it is the node's default.
+    env = spec.get("envs", {}) | {"NVIDIA_VISIBLE_DEVICES": "void"}
+    drivers = {each["name"]: each.get("driver", "local") for each in spec.get("volumeSpecs", [])}
+    words = [
+        f"--device={each['hostPath']}:{each['containerPath']}:{each.get('permission', 'rw')}"
+        for each in spec.get("deviceMounts", [])
+    ]
+    words += [f"--mount={_mount(each, drivers)}" for each in spec.get("volumeMounts", [])]
+    words += [f"--env={name}={value}" for name, value in env.items()]
+    if cpu := number(resources.get("cpu", 0)):
+        words.append(f"--cpu-quota={max(1000, round(cpu * 100_000))}")  # unlike --cpus, it may exceed the host's
+    if memory := number(resources.get("memory", 0)):
+        words.append(f"--memory={memory:.0f}")
+    return words
+
+
+def flags(context: typer.Context, name: Allocation) -> None:
+    """Print a hold's flags for `docker run`."""
+    cluster: Cluster = context.obj
+    hold = cluster.get(path("deviceallocations", cluster.namespace, name))
+    spec, status = hold["spec"], hold.get("status", {})
+    if "container" in spec or spec.get("runtime") == "pod":
+        raise UserError(f"{name} is not a hold: its devices are for its own container")
+    if (phase := status.get("phase", "Pending")) != "Allocated":
+        raise UserError(f"{name} is {phase}, so it holds no devices: see `kubectl yarn why {name}`")
+    words = docker_flags(status.get("runtimeSpec", {}), spec["resources"])
+    if shlex.join(words) != " ".join(words):
+        say(f'Some flags are quoted, so use them as: eval "docker run $(kubectl yarn flags {name}) IMAGE"')
+    say(f"These work on {status['nodeName']}.")
+    print(shlex.join(words))

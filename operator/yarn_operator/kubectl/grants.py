@@ -1,0 +1,29 @@
+"""Writes the roles and bindings of hosts and people."""
+
+from yarn_operator.kubectl.cluster import Cluster, manifest
+from yarn_operator.kubectl.output import Json
+
+RBAC_GROUP = "rbac.authorization.k8s.io"
+RBAC = f"{RBAC_GROUP}/v1"
+
+
+def owned_by(owner: Json) -> Json:
+    """Metadata with which an object is deleted when its owner is."""
+    identity = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {"ownerReferences": [{"apiVersion": owner["apiVersion"], "kind": owner["kind"], **identity}]}
+
+
+def bind(cluster: Cluster, name: str, role: str, subjects: list[Json], metadata: Json) -> None:
+    """The role is KIND/NAME. With no namespace in the metadata, the binding is cluster-wide."""
+    kind = "RoleBinding" if "namespace" in metadata else "ClusterRoleBinding"
+    reference = dict(zip(("apiGroup", "kind", "name"), (RBAC_GROUP, *role.split("/")), strict=True))
+    cluster.apply(manifest(kind, name, RBAC, **metadata) | {"roleRef": reference, "subjects": subjects})
+
+
+def allow_on(cluster: Cluster, target: Json, verb: str, resource: str, user: str) -> None:
+    """Lets this user, and no earlier one, do one thing to one object, for as long as that exists."""
+    name = target["metadata"]["name"]
+    metadata = {"namespace": target["metadata"]["namespace"], **owned_by(target)}
+    rule = {"apiGroups": [""], "resources": [resource], "resourceNames": [name], "verbs": [verb]}
+    cluster.apply(manifest("Role", name, RBAC, **metadata) | {"rules": [rule]})
+    bind(cluster, name, f"Role/{name}", [{"apiGroup": RBAC_GROUP, "kind": "User", "name": user}], metadata)

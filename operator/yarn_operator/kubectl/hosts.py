@@ -1,0 +1,93 @@
+"""add-host and revoke-host, for a cluster that `yarn-operator up` made."""
+
+import base64
+import re
+import secrets
+from datetime import UTC, datetime, timedelta
+from string import ascii_lowercase, digits
+from typing import Annotated
+
+import typer
+
+from yarn_operator.kubectl.amounts import seconds
+from yarn_operator.kubectl.cluster import Cluster, manifest, path
+from yarn_operator.kubectl.grants import allow_on
+from yarn_operator.kubectl.output import Json, say, seconds_since
+from yarn_operator.support.errors import UserError
+
+LEASES_NAMESPACE = "yarn-system"
+MAX_INVITATION_DAYS = 30
+
+
+def warn_of_loopback(server: str) -> None:
+    if re.match(r"https://(127\.|localhost\b|\[::1])", server):
+        say(f"Warning: only this host can reach {server}. For others, start `yarn-operator up` with --address.")
+
+
+def _agent_is_alive(cluster: Cluster, node: str) -> bool:
+    lease = (cluster.find(path("leases", LEASES_NAMESPACE, node, "coordination.k8s.io/v1")) or {}).get("spec", {})
+    return bool(lease.get("holderIdentity")) and seconds_since(lease["renewTime"]) < lease["leaseDurationSeconds"]
+
+
+def _bootstrap_secret(node: str, token_id: str, secret: str, expiry: str) -> Json:
+    fields = {
+        "description": f"The invitation of the host {node}",
+        "token-id": token_id,
+        "token-secret": secret,
+        "expiration": expiry,
+        "usage-bootstrap-authentication": "true",
+    }
+    body = manifest("Secret", f"bootstrap-token-{token_id}", "v1")
+    return body | {"type": "bootstrap.kubernetes.io/token", "stringData": fields}
+
+
+def add_host(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new YarnNode's name.")],
+    expires: Annotated[str, typer.Option(metavar="DURATION", help="How long the invitation works.")] = "1h",
+) -> None:
+    """Print the command that joins a host to the cluster. It works once."""
+    from yarn_operator.api.invitation import Invitation
+    from yarn_operator.api.names import LEADER_LEASE, NODE_NAME
+    from yarn_operator.api.rights import HOSTS_NAMESPACE
+
+    cluster: Cluster = context.obj
+    if not re.fullmatch(NODE_NAME, name) or len(name) > 253 or name == LEADER_LEASE:
+        raise UserError(f"{name!r} cannot name a node: use lower-case letters, digits, - and .")
+    if not 0 < seconds(expires) <= MAX_INVITATION_DAYS * 86400:
+        raise UserError(f"--expires must be between 1s and {MAX_INVITATION_DAYS}d")
+    if not cluster.find(path("namespaces", name=HOSTS_NAMESPACE, api="v1")):
+        raise UserError(f"this is for a cluster of `yarn-operator up`, and this one has no namespace {HOSTS_NAMESPACE}")
+    if _agent_is_alive(cluster, name):
+        raise UserError(f"the agent of {name} is alive: pick another name, or stop it first")
+    connection = cluster.connection()
+    if "certificate-authority-data" not in connection:
+        raise UserError("the kubeconfig names no certificate authority, so the host could not trust the server")
+
+    account = cluster.apply(manifest("ServiceAccount", name, "v1", namespace=HOSTS_NAMESPACE))
+    token_id, secret = secrets.token_hex(3), "".join(secrets.choice(ascii_lowercase + digits) for _ in range(16))
+    expiry = f"{datetime.now(UTC) + timedelta(seconds=seconds(expires)):%Y-%m-%dT%H:%M:%SZ}"
+    token = cluster.create(path("secrets", "kube-system", api="v1"), _bootstrap_secret(name, token_id, secret, expiry))
+    allow_on(cluster, token, "delete", "secrets", f"system:bootstrap:{token_id}")
+    allow_on(cluster, account, "create", "serviceaccounts/token", f"system:bootstrap:{token_id}")
+
+    authority = base64.b64decode(connection["certificate-authority-data"]).decode()
+    invitation = Invitation(server=connection["server"], authority=authority, token=f"{token_id}.{secret}", node=name)
+    warn_of_loopback(invitation.server)
+    say(f"Run this on {name}, before {expiry}. Keep it secret. Add --install to make it a systemd service.")
+    print(f"yarn-operator agent --join {invitation.encode()}")
+
+
+def revoke_host(
+    context: typer.Context, name: Annotated[str, typer.Argument(metavar="NODE", help="The YarnNode's name.")]
+) -> None:
+    """End a host's credential, and any invitation of it."""
+    from yarn_operator.api.rights import HOSTS_NAMESPACE
+
+    if not context.obj.delete(path("serviceaccounts", HOSTS_NAMESPACE, name, "v1")):
+        raise UserError(f"{name} has no credential from add-host")
+    print(f"{name} revoked", flush=True)
+    say(
+        "The API server refuses it within 10 s. Its containers may still run.\n"
+        f"Its work is requeued once it is Lost, or once it is silent and you run: kubectl delete yarnnode {name}"
+    )

@@ -1,0 +1,159 @@
+"""nodes, queues, apps and attributes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from yarn_operator.kubectl.amounts import devices, show, summary
+from yarn_operator.kubectl.cluster import Cluster, path
+from yarn_operator.kubectl.options import Output
+from yarn_operator.kubectl.output import Json, age, condition, print_list
+
+
+def node_state(node: Json) -> str:
+    state = node.get("status", {}).get("state", "New")
+    return f"{state},Cordoned" if node.get("spec", {}).get("unschedulable") else str(state)
+
+
+def _node_row(node: Json) -> Json:
+    status = node.get("status", {})
+    used, capability = status.get("used", {}), status.get("capability", {})
+
+    def use(resource: str) -> str:
+        return f"{show(resource, used.get(resource, 0))}/{show(resource, capability.get(resource, 0))}"
+
+    return {
+        "NAME": node["metadata"]["name"],
+        "STATE": node_state(node),
+        "DEVICES": ", ".join(f"{use(name)} {name}" for name in devices(capability | used)),
+        "CPU": use("cpu"),
+        "MEMORY": use("memory"),
+        "PARTITION": node.get("spec", {}).get("partition"),
+        "AGE": age(node),
+        "ADDRESS": status.get("endpoint", {}).get("address"),
+        "POOLS": ",".join(sorted({each.get("pool", "") for each in status.get("devices", [])})),
+        "SIMULATED": "yes" if status.get("simulated") else "no",
+        "MESSAGE": condition(node, "Ready").get("message"),
+    }
+
+
+def nodes(context: typer.Context, output: Output = None) -> None:
+    """List the nodes, with used and usable amounts."""
+    items = context.obj.items(path("yarnnodes"))
+    print_list(items, list(map(_node_row, items)), output, wide=("ADDRESS", "POOLS", "SIMULATED", "MESSAGE"))
+
+
+def queue_tree(queues: list[Json]) -> Iterator[tuple[str, Json]]:
+    """Each queue after its parent, with the lines that lead to it. Orphans and cycles come last, as roots."""
+    unseen = {each["metadata"]["name"]: each for each in queues}
+
+    def parent(name: str) -> str:
+        return str(unseen[name].get("spec", {}).get("parent", ""))
+
+    def branch(name: str, lead: str, indent: str) -> Iterator[tuple[str, Json]]:
+        yield lead + name, unseen.pop(name)
+        children = [each for each in unseen if parent(each) == name]
+        for child in children:
+            joint, below = ("└─", "  ") if child == children[-1] else ("├─", "│ ")
+            yield from branch(child, indent + joint, indent + below)
+
+    while unseen:
+        yield from branch(min(unseen, key=lambda name: (parent(name) in unseen, parent(name) != "")), "", "")
+
+
+def _queue_row(label: str, queue: Json) -> Json:
+    status, valid = queue.get("status", {}), condition(queue, "Valid")
+
+    def by_partition(field: str) -> str:
+        parts = [(summary(each[field]), each["partition"]) for each in status.get("partitions", []) if each.get(field)]
+        return "; ".join(f"{amounts} in {partition}" if partition else amounts for amounts, partition in parts)
+
+    return {
+        "NAME": label,
+        "STATUS": valid.get("reason"),
+        "USED": summary(status.get("used", {})),
+        "GUARANTEED": by_partition("guaranteed"),
+        "MAXIMUM": by_partition("maximum"),
+        "RUNNING": status.get("runningCount", 0),
+        "PENDING": status.get("pendingCount", 0),
+        "WANTED": summary(status.get("pending", {})),
+        "USERS": ",".join(queue.get("spec", {}).get("namespaces", [])) or "everyone",
+        "MESSAGE": valid.get("message"),
+    }
+
+
+def queues(context: typer.Context, output: Output = None) -> None:
+    """Show the tree of queues, with their shares and use."""
+    items = context.obj.items(path("yarnqueues"))
+    rows = [_queue_row(label, queue) for label, queue in queue_tree(items)]
+    print_list(items, rows, output, wide=("MAXIMUM", "WANTED", "USERS", "MESSAGE"))
+
+
+def _app_row(item: Json, members: list[Json]) -> Json:
+    spec, status = item.get("spec", {}), item.get("status", {})
+    phases = [each.get("status", {}).get("phase", "Pending") for each in members]
+    running = sum(phase in ("Scheduled", "Allocated", "Running") for phase in phases)
+    succeeded, failed = phases.count("Succeeded"), phases.count("Failed")
+    if "template" in spec:  # its finished members may be gone
+        succeeded, failed = status.get("succeeded", 0), status.get("failed", 0)
+    if item["kind"] == "DeviceAllocation":
+        kind, state, used = "allocation", phases[0], spec["resources"] if running else {}
+    else:
+        kind = "gang" if spec.get("minMembers", 1) > 1 else "sweep" if "template" in spec else "application"
+        ends = [each for each in ("Failed", "Complete") if condition(item, each).get("status") == "True"]
+        state = ends[0] if ends else "Running" if running else "Pending" if "Pending" in phases else "Idle"
+        used = status.get("used", {})
+    return {
+        "NAMESPACE": item["metadata"]["namespace"],
+        "NAME": item["metadata"]["name"],
+        "KIND": kind,
+        "QUEUE": status.get("queue"),
+        "STATE": state,
+        "RUNNING": running,
+        "PENDING": phases.count("Pending"),
+        "SUCCEEDED": f"{succeeded}/{spec['completions']}" if spec.get("completions") else succeeded,
+        "FAILED": failed,
+        "USED": summary(used),
+        "AGE": age(item),
+        "NODES": ",".join(sorted({each.get("status", {}).get("nodeName", "") for each in members} - {""})),
+        "MESSAGE": status.get("message") or condition(item, "Scheduled").get("message"),
+    }
+
+
+def apps(
+    context: typer.Context,
+    all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List everyone's.")] = False,
+    output: Output = None,
+) -> None:
+    """List applications, and the allocations that belong to none."""
+    cluster: Cluster = context.obj
+    namespace = "" if all_namespaces else cluster.namespace
+    groups: dict[tuple[str, str], tuple[Json, list[Json]]] = {
+        (each["metadata"]["namespace"], each["metadata"]["name"]): (each, [])
+        for each in cluster.items(path("yarnapplications", namespace))
+    }
+    listed = list(groups.values())
+    for each in cluster.items(path("deviceallocations", namespace)):
+        if group := groups.get((each["metadata"]["namespace"], each["spec"].get("application"))):
+            group[1].append(each)
+        else:
+            listed.append((each, [each]))
+    listed.sort(key=lambda group: (group[0]["metadata"]["namespace"], group[0]["metadata"]["creationTimestamp"]))
+    rows = [_app_row(*group) for group in listed]
+    if not all_namespaces:
+        for row in rows:
+            del row["NAMESPACE"]
+    print_list([item for item, _ in listed], rows, output, wide=("NODES", "MESSAGE"))
+
+
+def attributes(context: typer.Context, output: Output = None) -> None:
+    """List the node attributes that allocations can ask for."""
+    holders = defaultdict(list)
+    for node in context.obj.items(path("yarnnodes")):
+        for attribute in node.get("status", {}).get("attributes", {}).items():
+            holders[attribute].append(node["metadata"]["name"])
+    items = [{"key": key, "value": value, "nodes": names} for (key, value), names in sorted(holders.items())]
+    rows = [{"KEY": each["key"], "VALUE": each["value"], "NODES": ",".join(each["nodes"])} for each in items]
+    print_list(items, rows, output)

@@ -1,0 +1,77 @@
+"""Joins this process's stdin, stdout and stderr to a stream."""
+
+import asyncio
+import os
+import signal
+import sys
+import termios
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+from yarn_operator.kubectl.agents import FRAME_BYTES, Stream, converse
+from yarn_operator.kubectl.output import Json
+from yarn_operator.kubectl.tickets import Target
+
+STDIN, STDERR = 0, 2
+
+
+@contextmanager
+def _raw_mode() -> Iterator[None]:
+    before = termios.tcgetattr(STDIN)
+    tty.setraw(STDIN, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal has hung up
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
+
+
+async def _read_stdin() -> bytes:
+    """It uses no thread, which would outlive its stream and swallow the next one's input."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    with suppress(PermissionError):  # a file cannot be waited for, and need not be
+        loop.add_reader(STDIN, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(STDIN)
+    await asyncio.sleep(0)
+    return os.read(STDIN, FRAME_BYTES)
+
+
+async def _send_input(stream: Stream) -> None:
+    while data := await _read_stdin():
+        await stream.send_bytes(data)
+    await stream.send_bytes(b"")
+
+
+async def _send_sizes(stream: Stream) -> None:
+    resized = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resized.set)
+    while True:
+        resized.clear()
+        columns, rows = os.get_terminal_size(STDIN)
+        await stream.send_json({"rows": rows or 24, "columns": columns or 80})
+        await resized.wait()
+
+
+class Terminal:
+    def __init__(self, stdin: bool = False, tty: bool = False) -> None:
+        self._stdin, self._tty = stdin, tty and os.isatty(STDIN)
+        self.has_printed = False
+
+    async def _send(self, stream: Stream) -> None:
+        senders = ((_send_sizes, self._tty), (_send_input, self._stdin))
+        await asyncio.gather(*(send(stream) for send, wanted in senders if wanted))
+
+    async def _receive(self, channel: int, data: bytes) -> None:
+        output = (sys.stderr if channel == STDERR else sys.stdout).buffer
+        output.write(data)
+        output.flush()
+        self.has_printed = True
+
+    def join(self, target: Target, op: str, **fields: object) -> Json:
+        request = target.request(op, fields)
+        with _raw_mode() if self._tty and self._stdin else nullcontext():
+            return asyncio.run(converse(target, request, self._receive, self._send))

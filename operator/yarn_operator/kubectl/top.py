@@ -1,0 +1,92 @@
+"""top: every device and its holder, asked of the agents themselves."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from yarn_operator.kubectl.amounts import GIB
+from yarn_operator.kubectl.cluster import Cluster, path
+from yarn_operator.kubectl.listing import node_state
+from yarn_operator.kubectl.options import Output
+from yarn_operator.kubectl.output import Json, print_list
+
+REFRESH_SECONDS = 2
+
+
+def _node(node: Json, devices: list[Json] | None) -> Json:
+    status = node.get("status", {})
+    last_known = [
+        {key: each.get(key) for key in ("resource", "id", "healthy")}
+        | {"model": each.get("attributes", {}).get("model")}
+        for each in status.get("devices", [])
+    ]
+    return {
+        "name": node["metadata"]["name"],
+        "state": node_state(node),
+        "simulated": status.get("simulated", False),
+        "reachable": devices is not None,
+        "devices": last_known if devices is None else devices,
+    }
+
+
+def survey(cluster: Cluster) -> list[Json]:
+    import asyncio
+
+    from yarn_operator.kubectl.agents import devices_at
+
+    async def ask_all(nodes: list[Json]) -> list[Json]:
+        answers = await asyncio.gather(*(devices_at(each.get("status", {}).get("endpoint")) for each in nodes))
+        return list(map(_node, nodes, answers))
+
+    return asyncio.run(ask_all(cluster.items(path("yarnnodes"))))
+
+
+def load(device: Json) -> tuple[str, str]:
+    """Its utilisation and its memory, each empty where it is not known."""
+    percent, used, total = (device.get(key) for key in ("utilization", "memoryUsed", "memoryTotal"))
+    memory = "" if used is None or not total else f"{used / GIB:.0f}/{total / GIB:.0f}Gi"
+    return "" if percent is None else f"{percent:.0f}%", memory
+
+
+def _row(node: Json, device: Json) -> Json:
+    utilization, memory = load(device)
+    health = "" if not device else "Healthy" if device.get("healthy") else "Unhealthy"
+    return {
+        "NODE": node["name"],
+        "DEVICE": device.get("id"),
+        "RESOURCE": device.get("resource"),
+        "MODEL": device.get("model"),
+        "STATUS": health if node["reachable"] else "Unreachable",
+        "UTIL": utilization,
+        "MEMORY": memory,
+        "HOLDER": device.get("holder"),
+    }
+
+
+def top(
+    context: typer.Context,
+    once: Annotated[bool, typer.Option("--once", help="Print it once, as in a pipe.")] = False,
+    output: Output = None,
+) -> None:
+    """Show a live map of devices, their holders and their load."""
+    nodes = survey(context.obj)
+    if output or not sys.stdout.isatty():
+        rows = [_row(node, device) for node in nodes for device in node["devices"] or [{}]]
+        print_list(nodes, rows, output, wide=("RESOURCE",))
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    from yarn_operator.kubectl.device_map import device_map
+
+    console = Console()
+    if once:
+        console.print(device_map(nodes, console.width))
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            live.update(device_map(nodes, console.width), refresh=True)
+            time.sleep(REFRESH_SECONDS)
+            nodes = survey(context.obj)
