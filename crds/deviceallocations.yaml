@@ -113,6 +113,20 @@ spec:
                     - Always
                     - Never
                     type: string
+                  imagePullSecrets:
+                    description: Registry logins, as `kubectl create secret docker-registry` makes them.
+                    items:
+                      properties:
+                        name:
+                          description: A Secret in the allocation's namespace, which must let agents read its Secrets.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
                   command:
                     description: Replaces the image's ENTRYPOINT and CMD. No shell reads it.
                     items:
@@ -145,9 +159,40 @@ spec:
                           description: Its value, taken literally.
                           maxLength: 131072
                           type: string
+                        valueFrom:
+                          properties:
+                            secretKeyRef:
+                              properties:
+                                name:
+                                  description: A Secret in the allocation's namespace, which must let agents read its
+                                    Secrets.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                  type: string
+                                key:
+                                  description: The key in it.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                optional:
+                                  default: false
+                                  description: Leave the variable unset if the Secret or the key is missing.
+                                  type: boolean
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: A value in a Secret. It is read each time that the container starts.
+                          required:
+                          - secretKeyRef
+                          type: object
+                          description: Where its value comes from instead.
                       required:
                       - name
                       type: object
+                      x-kubernetes-validations:
+                      - message: give value or valueFrom, not both
+                        rule: '!has(self.valueFrom) || !has(self.value) || self.value == '''''
                     maxItems: 1024
                     type: array
                   mounts:
@@ -213,6 +258,15 @@ spec:
                   hostNetwork:
                     default: false
                     description: Use the node's network, if its agent has allowHostNetwork.
+                    type: boolean
+                  stdin:
+                    default: false
+                    description: Keep its standard input open for `kubectl yarn run -i`. The default runtime ignores this,
+                      and tty.
+                    type: boolean
+                  tty:
+                    default: false
+                    description: Give it a terminal.
                     type: boolean
                   shmSize:
                     anyOf:
@@ -503,6 +557,39 @@ spec:
               awaitingGang:
                 type: boolean
                 description: It is bound, but does not start until the rest of its gang is.
+              rendezvous:
+                properties:
+                  rank:
+                    description: Its NODE_RANK. Rank 0 is where the others meet.
+                    type: integer
+                  size:
+                    description: The gang's NNODES.
+                    type: integer
+                  address:
+                    description: The address of rank 0's node.
+                    type: string
+                  port:
+                    type: integer
+                    description: 'The port there. Left out: that node''s gangPorts has none free.'
+                required:
+                - rank
+                - size
+                - address
+                type: object
+                description: How the members of its gang find each other.
+              previousRun:
+                properties:
+                  attempt:
+                    description: Which attempt it was.
+                    type: integer
+                  nodeName:
+                    description: The YarnNode that keeps its log.
+                    type: string
+                required:
+                - attempt
+                - nodeName
+                type: object
+                description: The last attempt that ran and was requeued.
               nodeName:
                 type: string
                 description: The YarnNode that it is bound to.

@@ -33,6 +33,12 @@ spec:
     - name: Pending
       type: integer
       jsonPath: .status.pendingCount
+    - name: Succeeded
+      type: integer
+      jsonPath: .status.succeeded
+    - name: Failed
+      type: integer
+      jsonPath: .status.failed
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -68,7 +74,466 @@ spec:
                 minimum: 1
                 type: integer
                 description: The most members on one node.
+              template:
+                properties:
+                  spec:
+                    properties:
+                      resources:
+                        additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes, or as 500m
+                          - multipleOf: 1
+                          maxLength: 40
+                          minimum: 0
+                          pattern: ^([0-9]{1,19}([.][0-9]{0,9})?|[.][0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: Amounts of cpu, memory and devices, all from one node. cpu and memory are also the
+                          container's limits. Write half a cpu as 500m or "0.5", with the quotes.
+                        maxProperties: 16
+                        minProperties: 1
+                        type: object
+                        x-kubernetes-validations:
+                        - message: a resource is cpu, memory or a name such as nvidia.com/gpu
+                          rule: self.all(name, name.matches('^([a-z0-9][-a-z0-9.]*/)?[A-Za-z][-A-Za-z0-9_.]*$'))
+                        - message: devices come in whole numbers
+                          rule: self.all(name, name in ['cpu', 'memory'] || type(self[name]) == int || !self[name].matches(r'\D'))
+                        - message: 'memory is counted in bytes, and must be 6Mi or more: write 512Mi or 16Gi'
+                          rule: '!(''memory'' in self) || (type(self[''memory'']) == int ? self[''memory''] == 0 || self[''memory'']
+                            >= 6291456 : !self[''memory''].matches(''^[1-9][0-9]{0,5}$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$''))'
+                        x-kubernetes-map-type: atomic
+                      runtime:
+                        enum:
+                        - docker
+                        - default
+                        type: string
+                        default: docker
+                        description: docker runs a container; default runs its command as a process on the node.
+                      container:
+                        properties:
+                          image:
+                            description: The image. The docker runtime needs one; the default runtime ignores it.
+                            maxLength: 512
+                            pattern: ^[A-Za-z0-9][-\w.:]*([/@][A-Za-z0-9][-\w.:]*)*$
+                            type: string
+                          imagePullPolicy:
+                            default: IfNotPresent
+                            description: When to pull. The default is that of `docker run` for every tag, so that images
+                              built on the node work.
+                            enum:
+                            - IfNotPresent
+                            - Always
+                            - Never
+                            type: string
+                          imagePullSecrets:
+                            description: Registry logins, as `kubectl create secret docker-registry` makes them.
+                            items:
+                              properties:
+                                name:
+                                  description: A Secret in the allocation's namespace, which must let agents read its
+                                    Secrets.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            maxItems: 16
+                            type: array
+                          command:
+                            description: Replaces the image's ENTRYPOINT and CMD. No shell reads it.
+                            items:
+                              maxLength: 131072
+                              type: string
+                            maxItems: 1024
+                            type: array
+                          args:
+                            description: Replaces the image's CMD.
+                            items:
+                              maxLength: 131072
+                              type: string
+                            maxItems: 1024
+                            type: array
+                          workingDir:
+                            maxLength: 4096
+                            pattern: ^/[^\x00]*$
+                            type: string
+                            description: 'The folder to start in. Left out: the image''s.'
+                          env:
+                            description: Environment variables. A device plugin's own win over these.
+                            items:
+                              properties:
+                                name:
+                                  description: The variable.
+                                  maxLength: 1024
+                                  pattern: ^[^=\x00]+$
+                                  type: string
+                                value:
+                                  description: Its value, taken literally.
+                                  maxLength: 131072
+                                  type: string
+                                valueFrom:
+                                  properties:
+                                    secretKeyRef:
+                                      properties:
+                                        name:
+                                          description: A Secret in the allocation's namespace, which must let agents read
+                                            its Secrets.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                          type: string
+                                        key:
+                                          description: The key in it.
+                                          maxLength: 253
+                                          pattern: ^[-._a-zA-Z0-9]+$
+                                          type: string
+                                        optional:
+                                          default: false
+                                          description: Leave the variable unset if the Secret or the key is missing.
+                                          type: boolean
+                                      required:
+                                      - name
+                                      - key
+                                      type: object
+                                      description: A value in a Secret. It is read each time that the container starts.
+                                  required:
+                                  - secretKeyRef
+                                  type: object
+                                  description: Where its value comes from instead.
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give value or valueFrom, not both
+                                rule: '!has(self.valueFrom) || !has(self.value) || self.value == '''''
+                            maxItems: 1024
+                            type: array
+                          mounts:
+                            description: Files and folders of the node.
+                            items:
+                              properties:
+                                hostPath:
+                                  description: A file or folder on the node, under one of its agent's allowedMounts.
+                                  maxLength: 4096
+                                  pattern: ^/[^\x00]*$
+                                  type: string
+                                mountPath:
+                                  description: Where it appears in the container.
+                                  maxLength: 4096
+                                  pattern: ^/[^\x00]*$
+                                  type: string
+                                readOnly:
+                                  default: false
+                                  description: Whether writing is denied.
+                                  type: boolean
+                              required:
+                              - hostPath
+                              - mountPath
+                              type: object
+                            maxItems: 128
+                            type: array
+                          ports:
+                            description: Ports that the container listens on.
+                            items:
+                              properties:
+                                name:
+                                  maxLength: 63
+                                  type: string
+                                  description: A name for people to read.
+                                containerPort:
+                                  description: The port in the container.
+                                  maximum: 65535
+                                  minimum: 1
+                                  type: integer
+                                hostPort:
+                                  maximum: 65535
+                                  minimum: 1
+                                  type: integer
+                                  description: 'The node''s port that leads to it, among its agent''s allowedHostPorts.
+                                    Left out: not published.'
+                                protocol:
+                                  default: TCP
+                                  description: TCP or UDP.
+                                  enum:
+                                  - TCP
+                                  - UDP
+                                  maxLength: 3
+                                  type: string
+                              required:
+                              - containerPort
+                              type: object
+                            maxItems: 128
+                            type: array
+                            x-kubernetes-validations:
+                            - message: a hostPort can be used once
+                              rule: self.all(a, !has(a.hostPort) || self.exists_one(b, has(b.hostPort) && b.hostPort ==
+                                a.hostPort && b.protocol == a.protocol))
+                          hostNetwork:
+                            default: false
+                            description: Use the node's network, if its agent has allowHostNetwork.
+                            type: boolean
+                          stdin:
+                            default: false
+                            description: Keep its standard input open for `kubectl yarn run -i`. The default runtime ignores
+                              this, and tty.
+                            type: boolean
+                          tty:
+                            default: false
+                            description: Give it a terminal.
+                            type: boolean
+                          shmSize:
+                            anyOf:
+                            - enum:
+                              - write a fraction in quotes, or as 500m
+                            - multipleOf: 1
+                            maxLength: 40
+                            minimum: 0
+                            pattern: ^([0-9]{1,19}([.][0-9]{0,9})?|[.][0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                            description: 'The size of /dev/shm. Left out: Docker''s default, 64Mi.'
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The uid. The namespace''s yarn-operator.dev/run-as-user annotation wins. Left
+                              out: the image''s.'
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The gid. The namespace's yarn-operator.dev/run-as-group annotation wins.
+                          terminationGracePeriodSeconds:
+                            default: 30
+                            description: The time between SIGTERM and SIGKILL when the container is stopped.
+                            maximum: 1000000000
+                            minimum: 0
+                            type: integer
+                        type: object
+                        description: 'What to run. Left out: the devices are only held, for the owner''s own `docker run`.'
+                      nodeAttributes:
+                        description: Demands on the node. All must be met.
+                        items:
+                          properties:
+                            key:
+                              description: The attribute. On a node, a bare name means rm.yarn.io/NAME, and failing that
+                                nm.yarn.io/NAME.
+                              maxLength: 511
+                              pattern: ^([A-Za-z0-9][-A-Za-z0-9_.]*/)?[A-Za-z0-9][-A-Za-z0-9_]*$
+                              type: string
+                            operator:
+                              description: How to compare. A missing attribute passes NotIn and DoesNotExist, and fails
+                                the rest.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              - Gt
+                              - Lt
+                              type: string
+                            values:
+                              description: What to compare with. Gt and Lt take one number or quantity. Put plain numbers
+                                in quotes.
+                              items:
+                                maxLength: 255
+                                type: string
+                              maxItems: 256
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need at least one value
+                            rule: '!(self.operator in [''In'', ''NotIn'']) || (has(self.values) ? size(self.values) :
+                              0) > 0'
+                          - message: Exists and DoesNotExist take no values
+                            rule: '!(self.operator in [''Exists'', ''DoesNotExist'']) || (has(self.values) ? size(self.values)
+                              : 0) == 0'
+                          - message: Gt and Lt need exactly one value, a number or a quantity such as 40Gi
+                            rule: '!(self.operator in [''Gt'', ''Lt'']) || ((has(self.values) ? size(self.values) : 0)
+                              == 1 && self.values[0].matches(''^([0-9]{1,19}([.][0-9]{0,9})?|[.][0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$''))'
+                        maxItems: 32
+                        type: array
+                      deviceAttributes:
+                        description: Demands on each device. All must be met.
+                        items:
+                          properties:
+                            key:
+                              description: The attribute. On a node, a bare name means rm.yarn.io/NAME, and failing that
+                                nm.yarn.io/NAME.
+                              maxLength: 511
+                              pattern: ^([A-Za-z0-9][-A-Za-z0-9_.]*/)?[A-Za-z0-9][-A-Za-z0-9_]*$
+                              type: string
+                            operator:
+                              description: How to compare. A missing attribute passes NotIn and DoesNotExist, and fails
+                                the rest.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              - Gt
+                              - Lt
+                              type: string
+                            values:
+                              description: What to compare with. Gt and Lt take one number or quantity. Put plain numbers
+                                in quotes.
+                              items:
+                                maxLength: 255
+                                type: string
+                              maxItems: 256
+                              type: array
+                            resource:
+                              maxLength: 253
+                              pattern: ^([a-z0-9][-a-z0-9.]*/)?[A-Za-z][-A-Za-z0-9_.]*$
+                              type: string
+                              description: 'The resource whose devices must match. Left out: every one that is requested.'
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need at least one value
+                            rule: '!(self.operator in [''In'', ''NotIn'']) || (has(self.values) ? size(self.values) :
+                              0) > 0'
+                          - message: Exists and DoesNotExist take no values
+                            rule: '!(self.operator in [''Exists'', ''DoesNotExist'']) || (has(self.values) ? size(self.values)
+                              : 0) == 0'
+                          - message: Gt and Lt need exactly one value, a number or a quantity such as 40Gi
+                            rule: '!(self.operator in [''Gt'', ''Lt'']) || ((has(self.values) ? size(self.values) : 0)
+                              == 1 && self.values[0].matches(''^([0-9]{1,19}([.][0-9]{0,9})?|[.][0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$''))'
+                        maxItems: 32
+                        type: array
+                      topologyPolicy:
+                        default: Pack
+                        description: Whether a plugin that knows the links between its devices picks near ones or far
+                          ones.
+                        enum:
+                        - Pack
+                        - Spread
+                        type: string
+                      partition:
+                        description: The partition to run in. Empty is the default partition.
+                        maxLength: 255
+                        type: string
+                      queue:
+                        maxLength: 253
+                        type: string
+                        description: 'The YarnQueue. Left out: its application''s, else its namespace''s default-queue,
+                          else default.'
+                      application:
+                        maxLength: 253
+                        type: string
+                        description: The YarnApplication that it belongs to.
+                      master:
+                        default: false
+                        description: 'It is its application''s master: preempted last, and counted against the queue''s
+                          master share.'
+                        type: boolean
+                      priority:
+                        default: 0
+                        description: Inside its queue, higher goes first, then older. 0 means its application's. Can be
+                          changed.
+                        maximum: 2147483647
+                        minimum: -2147483648
+                        type: integer
+                      activeDeadlineSeconds:
+                        maximum: 1000000000
+                        minimum: 1
+                        type: integer
+                        description: How long each attempt may run before it is stopped and fails. It lets it backfill.
+                          Can be changed.
+                      ttlSecondsAfterFinished:
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                        description: 'How long after its end the allocation is deleted, with its container. Left out:
+                          never. Can be changed.'
+                      suspend:
+                        default: false
+                        description: Stop it and keep it Pending. Can be changed.
+                        type: boolean
+                    required:
+                    - resources
+                    type: object
+                    x-kubernetes-validations:
+                    - message: deviceAttributes names a resource that is not in resources
+                      rule: '!has(self.deviceAttributes) || self.deviceAttributes.all(a, !has(a.resource) || a.resource
+                        in self.resources)'
+                    - message: a container needs an image
+                      rule: self.runtime != 'docker' || !has(self.container) || has(self.container.image)
+                    - message: 'runtime: default needs a container.command'
+                      rule: self.runtime != 'default' || (has(self.container) && has(self.container.command) && size(self.container.command)
+                        > 0)
+                    - message: 'runtime: default takes no mounts, as the process sees the node''s own files'
+                      rule: self.runtime != 'default' || !has(self.container) || !has(self.container.mounts)
+                    - message: 'resources cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.resources) == has(oldSelf.resources) && (!has(self.resources) || self.resources ==
+                        oldSelf.resources)
+                    - message: 'runtime cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.runtime) == has(oldSelf.runtime) && (!has(self.runtime) || self.runtime == oldSelf.runtime)
+                    - message: 'container cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.container) == has(oldSelf.container) && (!has(self.container) || self.container ==
+                        oldSelf.container)
+                    - message: 'nodeAttributes cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.nodeAttributes) == has(oldSelf.nodeAttributes) && (!has(self.nodeAttributes) || self.nodeAttributes
+                        == oldSelf.nodeAttributes)
+                    - message: 'deviceAttributes cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.deviceAttributes) == has(oldSelf.deviceAttributes) && (!has(self.deviceAttributes)
+                        || self.deviceAttributes == oldSelf.deviceAttributes)
+                    - message: 'topologyPolicy cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.topologyPolicy) == has(oldSelf.topologyPolicy) && (!has(self.topologyPolicy) || self.topologyPolicy
+                        == oldSelf.topologyPolicy)
+                    - message: 'partition cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.partition) == has(oldSelf.partition) && (!has(self.partition) || self.partition ==
+                        oldSelf.partition)
+                    - message: 'queue cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.queue) == has(oldSelf.queue) && (!has(self.queue) || self.queue == oldSelf.queue)
+                    - message: 'application cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.application) == has(oldSelf.application) && (!has(self.application) || self.application
+                        == oldSelf.application)
+                    - message: 'master cannot be changed: delete the allocation and apply it again'
+                      rule: has(self.master) == has(oldSelf.master) && (!has(self.master) || self.master == oldSelf.master)
+                    description: Each member's spec. Changes to its changeable fields reach the members that are made
+                      afterwards.
+                required:
+                - spec
+                type: object
+                description: With this it makes its own members, NAME-0, NAME-1 and so on, each with its JOB_COMPLETION_INDEX.
+              completions:
+                maximum: 10000
+                minimum: 1
+                type: integer
+                description: 'How many indexes to run. Left out: minMembers.'
+              parallelism:
+                maximum: 4096
+                minimum: 0
+                type: integer
+                description: 'The most members that wait or run at once; 0 pauses it. Left out: 4096, so that its queue
+                  decides.'
+              backoffLimitPerIndex:
+                default: 2
+                description: How often a failed index is tried again. A requeue, as by preemption, is no failure.
+                maximum: 100
+                minimum: 0
+                type: integer
             type: object
+            x-kubernetes-validations:
+            - message: that needs a template
+              rule: has(self.template) || !(has(self.completions) || has(self.parallelism))
+            - message: a template needs a container
+              rule: '!has(self.template) || has(self.template.spec.container)'
+            - message: 'a template names no application: it is in one'
+              rule: '!has(self.template) || !has(self.template.spec.application)'
+            - message: 'a gang runs all at once: leave out completions and parallelism, or make them equal minMembers'
+              rule: self.minMembers == 1 || ((!has(self.completions) || self.completions == self.minMembers) && (!has(self.parallelism)
+                || self.parallelism >= self.minMembers))
+            - message: 'template, completions and minMembers cannot be added or changed: delete the application and apply
+                it again'
+              rule: 'has(self.template) == has(oldSelf.template) && (!has(self.template) || self.minMembers == oldSelf.minMembers
+                && (has(self.completions) ? self.completions : 0) == (has(oldSelf.completions) ? oldSelf.completions :
+                0))'
             default: {}
             description: What its members share.
           status:
@@ -209,8 +674,26 @@ spec:
                 default: 0
                 description: How many wait.
                 type: integer
+              succeeded:
+                type: integer
+                description: With a template, how many indexes have succeeded.
+              failed:
+                type: integer
+                description: How many have failed for good.
+              completedIndexes:
+                type: string
+                description: Those that have succeeded, such as 0-7,9.
+              failedIndexes:
+                type: string
+                description: Those that have failed for good.
+              retries:
+                additionalProperties:
+                  type: integer
+                type: object
+                description: For each unfinished index that has failed, how often.
+                x-kubernetes-map-type: atomic
               conditions:
-                description: Scheduled is true while members are bound.
+                description: Scheduled is true while members are bound. With a template, also Complete, Failed and Finished.
                 items:
                   properties:
                     type:
@@ -245,3 +728,6 @@ spec:
             default: {}
             description: YARN's usage report.
         type: object
+        x-kubernetes-validations:
+        - message: with a template, the name can have 200 characters, as its members' names are longer
+          rule: '!has(self.spec) || !has(self.spec.template) || size(self.metadata.name) <= 200'

@@ -213,6 +213,45 @@ spec:
                 description: The attributes that its agent reports, all under nm.yarn.io/.
                 type: object
                 x-kubernetes-map-type: atomic
+              endpoint:
+                properties:
+                  address:
+                    description: The agent's address.
+                    type: string
+                  port:
+                    description: Its TLS port, for `kubectl yarn`.
+                    type: integer
+                  fingerprint:
+                    description: The SHA-256 of its certificate.
+                    type: string
+                  metricsPort:
+                    description: Its HTTP port, for /metrics, /healthz and /readyz.
+                    type: integer
+                required:
+                - address
+                - port
+                - fingerprint
+                - metricsPort
+                type: object
+                description: Where its agent listens.
+              hostIP:
+                type: string
+                description: The address at which its containers' ports are published.
+              gangPorts:
+                description: The ports on which gangs may meet here.
+                items:
+                  properties:
+                    first:
+                      description: The first port.
+                      type: integer
+                    last:
+                      description: The last port.
+                      type: integer
+                  required:
+                  - first
+                  - last
+                  type: object
+                type: array
               simulated:
                 default: false
                 description: The hardware is made up, by --simulate.

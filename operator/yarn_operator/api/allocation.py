@@ -138,6 +138,24 @@ class Grant(Model):
         return min(filter(None, (asked or self.default_deadline_seconds, self.max_deadline_seconds)), default=None)
 
 
+class Rendezvous(Model):
+    rank: int
+    """Its NODE_RANK. Rank 0 is where the others meet."""
+    size: int
+    """The gang's NNODES."""
+    address: str
+    """The address of rank 0's node."""
+    port: int | None = None
+    """The port there. Left out: that node's gangPorts has none free."""
+
+
+class PreviousRun(Model):
+    attempt: int
+    """Which attempt it was."""
+    node_name: str
+    """The YarnNode that keeps its log."""
+
+
 class AllocationStatus(Model):
     phase: Phase = Phase.PENDING
     """Pending waits for a node; Scheduled has one; Allocated holds devices with no container of ours."""
@@ -157,6 +175,10 @@ class AllocationStatus(Model):
     """Its queue's terms for this attempt, fixed when it was bound."""
     awaiting_gang: bool | None = None
     """It is bound, but does not start until the rest of its gang is."""
+    rendezvous: Rendezvous | None = None
+    """How the members of its gang find each other."""
+    previous_run: PreviousRun | None = None
+    """The last attempt that ran and was requeued."""
     node_name: str | None = None
     """The YarnNode that it is bound to."""
     previous_node: str | None = None
@@ -215,7 +237,9 @@ class AllocationStatus(Model):
 
     def requeued(self, reason: str, message: str) -> "AllocationStatus":
         """Pending for the next attempt, with nothing left of this one."""
+        ran = PreviousRun(attempt=self.attempt, node_name=self.node_name or "") if self.container_id else None
         fresh = AllocationStatus(
+            previous_run=ran or self.previous_run,
             attempt=self.attempt + 1,
             queue=self.queue,
             device_failures=self.device_failures,

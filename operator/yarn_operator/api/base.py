@@ -41,12 +41,23 @@ class Model(BaseModel):
         return self.model_copy(update=changes)
 
 
+class OwnerReference(Model):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+
+
 class Metadata(Model):
     name: str
     namespace: str = ""
     uid: str = ""
     resource_version: str = "0"
     creation_timestamp: datetime = Field(default_factory=now)
+    deletion_timestamp: datetime | None = None
+    owner_references: list[OwnerReference] = []
+    finalizers: list[str] = []
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
@@ -98,6 +109,7 @@ class Resource(Model):
     plural: ClassVar[str]
     short_name: ClassVar[str]
     namespaced: ClassVar[bool] = False
+    everyday: ClassVar[bool] = True  # `kubectl get yarn` lists it
     columns: ClassVar[list[Column]]
     selectable_fields: ClassVar[list[str]] = []
 
@@ -106,9 +118,8 @@ class Resource(Model):
     @classmethod
     def path(cls, namespace: str = "", name: str = "") -> str:
         scope = f"/namespaces/{namespace}" if namespace else ""
-        return f"/{'apis' if '/' in cls.api_version else 'api'}/{cls.api_version}{scope}/{cls.plural}/{name}".rstrip(
-            "/"
-        )
+        root = "apis" if "/" in cls.api_version else "api"
+        return f"/{root}/{cls.api_version}{scope}/{cls.plural}/{name}".rstrip("/")
 
     @property
     def own_path(self) -> str:
@@ -121,6 +132,15 @@ class Resource(Model):
     @property
     def uid(self) -> str:
         return self.metadata.uid
+
+    @property
+    def as_owner(self) -> Json:
+        kind = type(self).__name__
+        return {"apiVersion": self.api_version, "kind": kind, "name": self.name, "uid": self.uid, "controller": True}
+
+    @classmethod
+    def manifest(cls, name: str, **metadata: Any) -> Json:
+        return {"apiVersion": cls.api_version, "kind": cls.__name__, "metadata": {"name": name, **metadata}}
 
 
 class Namespace(Resource):

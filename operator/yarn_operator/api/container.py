@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from yarn_operator.api.base import Model, Seconds, rules
+from yarn_operator.api.names import ObjectName
 from yarn_operator.api.quantity import Quantity
 
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$", max_length=4096)]
@@ -21,11 +22,36 @@ _PORT_RULES = rules(
 )
 
 
+class SecretRef(Model):
+    name: ObjectName
+    """A Secret in the allocation's namespace, which must let agents read its Secrets."""
+
+
+class SecretKeyRef(SecretRef):
+    key: str = Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253)
+    """The key in it."""
+    optional: bool = False
+    """Leave the variable unset if the Secret or the key is missing."""
+
+
+class EnvSource(Model):
+    secret_key_ref: SecretKeyRef
+    """A value in a Secret. It is read each time that the container starts."""
+
+
 class EnvVar(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("!has(self.valueFrom) || !has(self.value) || self.value == ''", "give value or valueFrom, not both")
+        )
+    )
+
     name: str = Field(pattern=r"^[^=\x00]+$", max_length=1024)
     """The variable."""
     value: Argument = ""
     """Its value, taken literally."""
+    value_from: EnvSource | None = None
+    """Where its value comes from instead."""
 
 
 class Mount(Model):
@@ -53,6 +79,8 @@ class Container(Model):
     """The image. The docker runtime needs one; the default runtime ignores it."""
     image_pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"
     """When to pull. The default is that of `docker run` for every tag, so that images built on the node work."""
+    image_pull_secrets: list[SecretRef] = Field(default=[], max_length=16)
+    """Registry logins, as `kubectl create secret docker-registry` makes them."""
     command: list[Argument] = Field(default=[], max_length=1024)
     """Replaces the image's ENTRYPOINT and CMD. No shell reads it."""
     args: list[Argument] = Field(default=[], max_length=1024)
@@ -67,6 +95,10 @@ class Container(Model):
     """Ports that the container listens on."""
     host_network: bool = False
     """Use the node's network, if its agent has allowHostNetwork."""
+    stdin: bool = False
+    """Keep its standard input open for `kubectl yarn run -i`. The default runtime ignores this, and tty."""
+    tty: bool = False
+    """Give it a terminal."""
     shm_size: Quantity | None = None
     """The size of /dev/shm. Left out: Docker's default, 64Mi."""
     run_as_user: UnixId | None = None

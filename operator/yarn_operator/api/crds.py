@@ -1,5 +1,7 @@
 """Turns the models into CustomResourceDefinitions, whose schemas allow no references and no unions."""
 
+from collections.abc import Iterator
+
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import GROUP, VERSION, Json, Resource
@@ -7,8 +9,19 @@ from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.node import YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.queue import YarnQueue
+from yarn_operator.api.ticket import YarnTicket
+from yarn_operator.api.usage import YarnUsage
 
-KINDS: list[type[Resource]] = [DeviceAllocation, YarnApplication, YarnQueue, YarnCluster, YarnNode, NodeAttribute]
+KINDS: list[type[Resource]] = [
+    DeviceAllocation,
+    YarnApplication,
+    YarnQueue,
+    YarnCluster,
+    YarnNode,
+    NodeAttribute,
+    YarnUsage,
+    YarnTicket,
+]
 
 
 def _structural(schema: Json, definitions: Json) -> Json:
@@ -50,6 +63,23 @@ def schema_of(kind: type[Resource]) -> Json:
     return {key: value for key, value in _structural(source, definitions).items() if value}
 
 
+def missing_fields(wanted: Json, installed: Json, path: str = "") -> Iterator[str]:
+    """What an installed schema would drop or refuse. A newer one, which has more, will do."""
+    if "enum" in installed:
+        yield from (f"{path}={each}" for each in wanted.get("enum", ()) if each not in installed["enum"])
+    if "items" in wanted:
+        yield from missing_fields(wanted["items"], installed.get("items", {}), path)
+    for name, field in wanted.get("properties", {}).items():
+        if name in installed.get("properties", {}):
+            yield from missing_fields(field, installed["properties"][name], f"{path}.{name}")
+        else:
+            yield f"{path}.{name}"
+
+
+def crd_name(kind: type[Resource]) -> str:
+    return f"{kind.plural}.{GROUP}"
+
+
 def crd_of(kind: type[Resource]) -> Json:
     version: Json = {
         "name": VERSION,
@@ -67,7 +97,7 @@ def crd_of(kind: type[Resource]) -> Json:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.plural}.{GROUP}"},
+        "metadata": {"name": crd_name(kind)},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced" if kind.namespaced else "Cluster",
@@ -76,7 +106,7 @@ def crd_of(kind: type[Resource]) -> Json:
                 "plural": kind.plural,
                 "singular": kind.__name__.lower(),
                 "shortNames": [kind.short_name],
-                "categories": ["yarn"],
+                **({"categories": ["yarn"]} if kind.everyday else {}),
             },
             "versions": [{key: value for key, value in version.items() if value}],
         },

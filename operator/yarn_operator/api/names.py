@@ -3,6 +3,9 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from typing import Annotated
+
+from pydantic import Field
 
 ASSIGNED_PREFIX = "rm.yarn.io"
 REPORTED_PREFIX = "nm.yarn.io"
@@ -18,8 +21,11 @@ ATTRIBUTE_KEY = f"^({_PREFIX}/)?{_NAME}$"
 RESOURCE_NAME = "^([a-z0-9][-a-z0-9.]*/)?[A-Za-z][-A-Za-z0-9_.]*$"
 NODE_NAME = f"^{_DNS_LABEL}([.]{_DNS_LABEL})*$"
 
+ObjectName = Annotated[str, Field(pattern=NODE_NAME, max_length=253)]
+
 # It shares a namespace with the nodes' Leases, so no node may have this name.
 LEADER_LEASE = "yarn-operator-leader"
+IDENTITY_CONFIG_MAP = "yarn-cluster"
 
 
 def whole_device(device_id: str) -> str:

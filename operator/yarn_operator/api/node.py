@@ -71,6 +71,24 @@ class NodeState(StrEnum):
     LOST = "Lost"
 
 
+class Endpoint(Model):
+    address: str
+    """The agent's address."""
+    port: int
+    """Its TLS port, for `kubectl yarn`."""
+    fingerprint: str
+    """The SHA-256 of its certificate."""
+    metrics_port: int
+    """Its HTTP port, for /metrics, /healthz and /readyz."""
+
+
+class PortRange(Model):
+    first: int
+    """The first port."""
+    last: int
+    """The last port."""
+
+
 class AgentReport(Model):
     capability: dict[str, Quantity] = {}
     """Usable amounts: without devices that are unhealthy, disabled or held by a stranger."""
@@ -80,6 +98,12 @@ class AgentReport(Model):
     """Every device that its plugins find."""
     reported_attributes: dict[str, str] = {}
     """The attributes that its agent reports, all under nm.yarn.io/."""
+    endpoint: Endpoint | None = None
+    """Where its agent listens."""
+    host_ip: str | None = Field(default=None, alias="hostIP")
+    """The address at which its containers' ports are published."""
+    gang_ports: list[PortRange] = []
+    """The ports on which gangs may meet here."""
     simulated: bool = False
     """The hardware is made up, by --simulate."""
     conditions: Conditions = []

@@ -1,0 +1,102 @@
+"""Who may do what: the one source of the chart's and `up`'s roles. admission.py narrows what RBAC cannot."""
+
+from collections.abc import Sequence
+
+from yarn_operator.api.base import GROUP, Json
+from yarn_operator.api.crds import KINDS, crd_name
+from yarn_operator.api.names import IDENTITY_CONFIG_MAP, LEADER_LEASE
+
+OPERATOR_ACCOUNT = "yarn-operator"
+AGENT_ACCOUNT = "yarn-agent"
+VIEWER_ROLE = "yarn-viewer"
+SECRETS_ROLE = "yarn-agent-secrets"
+# Under `up`, each host has a ServiceAccount here, named as its node.
+HOSTS_NAMESPACE = "yarn-hosts"
+HOSTS_GROUP = f"system:serviceaccounts:{HOSTS_NAMESPACE}"
+
+RBAC = "rbac.authorization.k8s.io"
+LEASES = "coordination.k8s.io"
+READ = "get list watch"
+WRITE = "create update patch delete deletecollection"
+
+
+def _may(verbs: str, resources: str, group: str = GROUP, names: Sequence[str] = ()) -> Json:
+    rule = {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+    return rule | ({"resourceNames": list(names)} if names else {})
+
+
+_BOTH = [
+    _may("create", "events", ""),
+    _may("get", "customresourcedefinitions", "apiextensions.k8s.io", [crd_name(kind) for kind in KINDS]),
+]
+_BOTH_AT_HOME = [
+    _may("create", "leases", LEASES),
+    _may("get", "configmaps", "", [IDENTITY_CONFIG_MAP]),
+]
+_OPERATOR = [
+    _may(READ, " ".join(kind.plural for kind in KINDS)),
+    _may("patch", " ".join(f"{kind.plural}/status" for kind in KINDS)),
+    _may("create", "deviceallocations yarnclusters yarnusages"),
+    _may("delete", "deviceallocations yarntickets"),
+    _may("list watch", "namespaces", ""),
+]
+_OPERATOR_AT_HOME = [
+    _may("create", "configmaps", ""),
+    _may("list", "leases", LEASES),
+    _may("get update", "leases", LEASES, [LEADER_LEASE]),
+]
+_AGENT = [
+    _may(READ, "deviceallocations yarnnodes"),
+    _may("patch", "deviceallocations/status yarnnodes/status"),
+    _may("create patch", "yarnnodes"),
+    _may("get delete", "yarntickets"),
+    _may("get", "namespaces", ""),
+]
+_AGENT_AT_HOME = [_may("get update", "leases", LEASES)]
+_VIEWER = [_may(READ, "yarnnodes nodeattributes yarnqueues yarnclusters yarnusages")]
+# The API server does not serve log, exec and portforward: the policy on tickets asks RBAC about them.
+_VIEW = [
+    _may(READ, "deviceallocations yarnapplications"),
+    _may("get", "deviceallocations/log"),
+    _may("create get", "yarntickets"),
+]
+_EDIT = [
+    _may(WRITE, "deviceallocations yarnapplications"),
+    _may("create", "deviceallocations/exec deviceallocations/portforward"),
+]
+
+
+def _rbac(kind: str, name: str, namespace: str = "", **fields: object) -> Json:
+    metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
+    return {"apiVersion": f"{RBAC}/v1", "kind": kind if namespace else f"Cluster{kind}", "metadata": metadata, **fields}
+
+
+def _granted(name: str, rules: list[Json], subjects: list[Json], namespace: str = "") -> list[Json]:
+    role = _rbac("Role", name, namespace, rules=rules)
+    reference = {"apiGroup": RBAC, "kind": role["kind"], "name": name}
+    return [role, _rbac("RoleBinding", name, namespace, roleRef=reference, subjects=subjects)]
+
+
+def _aggregated(name: str, rules: list[Json], into: str) -> Json:
+    role = _rbac("Role", name, rules=rules)
+    role["metadata"]["labels"] = {f"{RBAC}/aggregate-to-{each}": "true" for each in into.split()}
+    return role
+
+
+def rights(namespace: str, with_hosts: bool = False) -> list[Json]:
+    """Only `up` owns the hosts' namespace. Elsewhere, whoever made one of that name would become an agent."""
+    operator, agent = ({"name": name, "namespace": namespace} for name in (OPERATOR_ACCOUNT, AGENT_ACCOUNT))
+    operators, agents = [{"kind": "ServiceAccount", **operator}], [{"kind": "ServiceAccount", **agent}]
+    if with_hosts:
+        agents.append({"apiGroup": RBAC, "kind": "Group", "name": HOSTS_GROUP})
+    return [
+        *({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": each} for each in (operator, agent)),
+        *_granted(OPERATOR_ACCOUNT, _OPERATOR + _BOTH, operators),
+        *_granted(OPERATOR_ACCOUNT, _OPERATOR_AT_HOME + _BOTH_AT_HOME, operators, namespace),
+        *_granted(AGENT_ACCOUNT, _AGENT + _BOTH, agents),
+        *_granted(AGENT_ACCOUNT, _AGENT_AT_HOME + _BOTH_AT_HOME, agents, namespace),
+        _rbac("Role", SECRETS_ROLE, rules=[_may("get", "secrets", "")]),
+        _aggregated(VIEWER_ROLE, _VIEWER, "view edit admin"),
+        _aggregated("yarn-view", _VIEW, "view edit admin"),
+        _aggregated("yarn-edit", _EDIT, "edit admin"),
+    ]
