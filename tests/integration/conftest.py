@@ -35,6 +35,8 @@ def cluster_folder(programs, tmp_path_factory):
 def lab(cluster_folder, programs, tmp_path):
     lab = Lab(cluster_folder, programs, tmp_path)
     lab.new_namespace()
+    # As an operator would have, for the tests that start an agent alone.
+    lab.send("POST", "/api/v1/namespaces/yarn-system/configmaps", json={"metadata": {"name": "yarn-cluster"}})
     yield lab
     lab.close()
 

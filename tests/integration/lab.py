@@ -18,7 +18,7 @@ from image import IMAGE
 
 API = "/apis/yarn-operator.dev/v1alpha1"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/yarn-system/leases"
-NAMESPACED = ("deviceallocations", "yarnapplications")
+NAMESPACED = ("yarnapplications", "deviceallocations", "yarntickets")
 GPU = "nvidia.com/gpu"
 OUTSIDE = Path(__file__).with_name("outside")
 # Runs until it is told to stop, or until `finish` touches its file.
@@ -199,8 +199,21 @@ class Lab:
         self.processes.append(Process([*program, *map(str, arguments)], self.env | (env or {}), log))
         return self.processes[-1]
 
+    def token(self, namespace, account):
+        accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+        self.send("POST", accounts, json={"metadata": {"name": account}})
+        return self.request("POST", f"{accounts}/{account}/token", {"spec": {}})["status"]["token"]
+
+    def acting_as(self, namespace, account):
+        """The environment of a process that has only that account's rights."""
+        config = yaml.safe_load((self._cluster_folder / "kubeconfig").read_text())
+        config["users"][0]["user"] = {"token": self.token(namespace, account)}
+        file = self.folder / f"{namespace}.{account}.kubeconfig"
+        file.write_text(yaml.safe_dump(config))
+        return {"KUBECONFIG": str(file)}
+
     def operator(self, *flags):
-        return self.start("operator", *flags)
+        return self.start("operator", *flags, env=self.acting_as("yarn-system", "yarn-operator"))
 
     def write_profile(self, profile, name="n1"):
         (self.folder / f"{name}-profile.yaml").write_text(yaml.safe_dump(profile))
@@ -212,6 +225,7 @@ class Lab:
         config_file = self.folder / f"{name}-config.yaml"
         config_file.write_text(yaml.safe_dump({"rescanSeconds": 0.3, "cdiDir": str(self.folder / "cdi"), **config}))
         arguments = ["--node-name", name, "--simulate", profile, "--config", config_file]
+        env = self.acting_as("yarn-hosts", name) | (env or {})
         return self.start("agent", *arguments, "--state-dir", self.folder / name, env=env)
 
     def up(self, profile, name="n1", **config):
@@ -249,6 +263,6 @@ class Lab:
                 each["metadata"]["namespace"] for each in self.request("GET", f"{API}/{plural}")["items"]
             }:
                 self.request("DELETE", f"{API}/namespaces/{namespace}/{plural}")
-        ours = [f"{API}/{plural}" for plural in ("yarnnodes", "nodeattributes", "yarnqueues", "yarnclusters")]
+        ours = [f"{API}/{each}" for each in ("yarnnodes", "nodeattributes", "yarnqueues", "yarnclusters", "yarnusages")]
         for path in (*ours, LEASES, "/api/v1/namespaces/default/events"):
             self.request("DELETE", path)

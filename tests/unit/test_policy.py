@@ -3,7 +3,13 @@ import pytest
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.policy import permit
+from yarn_operator.api.base import Metadata
 from yarn_operator.api.container import Container
+
+
+def namespace(**annotations):
+    named = {f"yarn-operator.dev/{key.replace('_', '-')}": value for key, value in annotations.items()}
+    return Metadata(name="user-a", annotations=named)
 
 
 @pytest.fixture
@@ -16,7 +22,7 @@ def mount(tmp_path):
 
     def mount(path, read_only):
         wanted = {"hostPath": f"{tmp_path}/{path}", "mountPath": "/m", "readOnly": read_only}
-        permitted = permit(Container(image="i", mounts=[wanted]), AgentConfig(allowed_mounts=allowed), {})
+        permitted = permit(Container(image="i", mounts=[wanted]), AgentConfig(allowed_mounts=allowed), namespace())
         return permitted.container.mounts[0].host_path.removeprefix(f"{tmp_path}/")
 
     return mount
@@ -38,11 +44,11 @@ def test_refused_mounts(mount, path, complaint):
 
 def test_a_fixed_user_cannot_choose_a_group():
     asked = Container(image="i", run_as_user=0, run_as_group=0)
-    container = permit(asked, AgentConfig(), {"yarn-operator.dev/run-as-user": "1001"}).container
+    container = permit(asked, AgentConfig(), namespace(run_as_user="1001")).container
     assert (container.run_as_user, container.run_as_group) == (1001, 1001)
 
 
 @pytest.mark.parametrize("text", ["alice", "", "-1", "1 2"])
 def test_a_bad_annotation_never_means_root(text):
     with pytest.raises(LaunchError, match="run-as-user"):
-        permit(Container(image="i"), AgentConfig(), {"yarn-operator.dev/run-as-user": text})
+        permit(Container(image="i"), AgentConfig(), namespace(run_as_user=text))

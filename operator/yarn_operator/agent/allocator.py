@@ -67,6 +67,9 @@ class Allocator:
         )
         return [(ref, device, holders.get(ref)) for ref, device in devices.items()]
 
+    def holders(self, cluster: str) -> dict[DeviceRef, Holder | None]:
+        return {ref: holder for ref, _, holder in self._survey(cluster)}
+
     def report(self, cluster: str) -> list[NodeDevice]:
         return [describe(*each) for each in self._survey(cluster)]
 
@@ -98,7 +101,7 @@ class Allocator:
         """Pick the allocation's devices and record them, all or none."""
         spec = allocation.spec
         counts = {resource: count for resource, count in sorted(allocation.amounts.items()) if is_device(resource)}
-        env = {each.name: each.value for each in spec.container.env} if spec.container else {}
+        env = {each.name: each.value for each in spec.container.env if not each.value_from} if spec.container else {}
         request = AllocationRequest(env=env, topology_policy=spec.topology_policy)
         for plugin in self._inventory.plugins if spec.runtime is YarnRuntimeType.DEFAULT else ():
             if not (plugin.has_answered or plugin.managed_paths):

@@ -4,16 +4,18 @@ import platform
 from collections.abc import Iterable
 from contextlib import suppress
 
+from yarn_operator.agent.host_files import HostFiles
 from yarn_operator.api.names import check_attributes
 
 MARKER = "NODE_ATTRIBUTE:"
 
 
-def host_attributes() -> dict[str, str]:
+def host_attributes(files: HostFiles) -> dict[str, str]:
     attributes = {"os": platform.system().lower(), "arch": platform.machine(), "kernel": platform.release()}
     with suppress(OSError):
-        release = platform.freedesktop_os_release()
-        attributes |= {"os-name": release["ID"], "os-version": release.get("VERSION_ID", "")}
+        lines = files.here(files.resolve("/etc/os-release")).read_text().splitlines()
+        release = {key: value.strip("\"'") for key, _, value in (line.partition("=") for line in lines)}
+        attributes |= {"os-name": release.get("ID", "linux"), "os-version": release.get("VERSION_ID", "")}
     return attributes
 
 

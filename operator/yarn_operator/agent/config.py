@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from yarn_operator.agent.attributes import parse_config_string
 from yarn_operator.api.names import check_attributes
-from yarn_operator.api.quantity import Quantity
+from yarn_operator.api.quantity import MEMORY, Quantity, to_amount
 from yarn_operator.api.runtime_spec import YarnRuntimeType
 from yarn_operator.api.settings import Settings
 
@@ -33,6 +33,13 @@ def _port_range(text: Any) -> Any:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _log_size(size: int | str) -> int | str:
+    if 0 < to_amount(MEMORY, size) < 2**16:
+        raise ValueError(f"{size} is counted in bytes: write 64Ki or more, or 0 for no cap of ours")
+    return size
+
+
+PortRanges = list[Annotated[tuple[int, int], BeforeValidator(_port_range)]]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Attributes = Annotated[
     dict[str, str],
@@ -67,7 +74,9 @@ class AgentConfig(Settings):
     plugins: list[Annotated[PluginEntry, _or_just("name")]] = [PluginEntry(name="nvidia"), PluginEntry(name="nec")]
     allowed_mounts: list[Annotated[AllowedMount, _or_just("path")]] = []
     allowed_runtimes: list[YarnRuntimeType] = [YarnRuntimeType.DOCKER]
-    allowed_host_ports: list[Annotated[tuple[int, int], BeforeValidator(_port_range)]] = []
+    allowed_host_ports: PortRanges = []
+    gang_ports: PortRanges = [(29600, 29699)]
+    max_log_size: Annotated[Quantity, AfterValidator(_log_size)] = "64Mi"
     allow_host_network: bool = False
     attributes: Attributes = {}
     attribute_script: Annotated[Script, _or_just("path")] | None = None
@@ -82,3 +91,7 @@ class AgentConfig(Settings):
     rescan_seconds: Duration = 3
     plugin_timeout_seconds: Duration = 20
     device_wait_seconds: Duration = 120
+
+    @property
+    def max_log_bytes(self) -> int:
+        return to_amount(MEMORY, self.max_log_size)

@@ -2,7 +2,9 @@ from dataclasses import dataclass
 
 from yarn_operator.agent.allocator import Allocator
 from yarn_operator.agent.config import AgentConfig
+from yarn_operator.agent.host_files import HostFiles
 from yarn_operator.agent.inventory import Inventory
+from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger
 from yarn_operator.agent.runtimes.every import Runtimes
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
@@ -27,6 +29,8 @@ class Context:
     inventory: Inventory
     allocator: Allocator
     runtimes: Runtimes
+    files: HostFiles
+    kept_logs: KeptLogs
     cluster: str = ""
 
     async def identify_cluster(self) -> None:

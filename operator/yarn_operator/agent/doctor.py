@@ -57,7 +57,7 @@ async def _check_docker(found: Diagnosis, needed: bool) -> list[Workload]:
     try:
         async with connect_docker() as client, talking(seconds=10):
             info = await client.system.info()
-            workloads = await DockerRuntime(client, "").look()
+            workloads = await DockerRuntime(client, "", Path()).look()
     except EngineAway as error:
         if needed:
             found.note("error", "docker", f"{error}: start Docker, let this user use it, or set DOCKER_HOST")

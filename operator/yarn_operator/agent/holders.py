@@ -17,6 +17,7 @@ class Holder:
     description: str
     expected: bool = False  # an allocation that is bound here now, which the operator counts already
     releasing: bool = False  # no longer bound here, and being stopped
+    owner: Owner | None = None
 
 
 def _canonical(path: str) -> str:
@@ -62,7 +63,7 @@ def find_holders(
         name = f"{owner.namespace}/{owner.name}, attempt {owner.attempt}"
         expected = (owner.uid, owner.attempt) in attempts
         releasing = not expected and owner.cluster == cluster and owner.uid in ours_to_end
-        ours.update(dict.fromkeys(held, Holder(name, expected, releasing)))
+        ours.update(dict.fromkeys(held, Holder(name, expected, releasing, owner)))
         # Its device may now be listed as another: a GPU has been shared, or a MIG slice made anew on the same nodes.
         if not devices.keys() >= set(held):
             ours.update({ref: Holder(name) for ref in _on_paths(devices, paths) if ref not in ours})

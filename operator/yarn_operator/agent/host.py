@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from yarn_operator.api.quantity import CPU, MEMORY, Amounts
+from yarn_operator.plugins.loader import BUILT_IN
 
 
 class Host(Protocol):
@@ -21,6 +22,9 @@ class Host(Protocol):
 class RealHost:
     simulated = False
 
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
     def capacity(self) -> Amounts:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return {CPU: (os.cpu_count() or 1) * 1000, MEMORY: memory - memory % 2**20}
@@ -29,4 +33,4 @@ class RealHost:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
     def plugin_options(self, name: str) -> dict[str, Any]:
-        return {}
+        return {"root": self._root} if name in BUILT_IN else {}

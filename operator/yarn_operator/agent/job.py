@@ -6,6 +6,7 @@ Each step compares the allocation, its runtime and the ledger, and does the next
 import asyncio
 import logging
 import time
+from dataclasses import replace
 
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.endings import DEVICE_FAILED, after_fault, find_ending, seconds_left
@@ -128,10 +129,18 @@ class Job:
         current = None
         for workload in workloads:
             if workload.owner and workload.owner.attempt < attempt:
-                await self._node.runtimes.remove(workload)
+                await self._retire(workload)
             else:
                 current = workload
         return current
+
+    async def _retire(self, workload: Workload) -> None:
+        """Remove an attempt of an allocation that goes on, but for its log."""
+        runtimes = self._node.runtimes
+        await runtimes.stop(workload)
+        if workload.owner and not workload.never_started:
+            await self._node.kept_logs.keep(workload.owner, runtimes.logs(workload))
+        await runtimes.remove(replace(workload, state="exited"))
 
     async def _find_ending(self, allocation: DeviceAllocation, workload: Workload | None) -> Ending | None:
         node, claim = self._node, self._claim
@@ -221,7 +230,9 @@ class Job:
             return RETRY_SECONDS
         if still_exists or node.cluster in (self._known_to_cluster, *(owner.cluster for owner in owners)):
             for workload in workloads:
-                await node.runtimes.remove(workload)
+                await (self._retire if still_exists else node.runtimes.remove)(workload)
+            if not still_exists:
+                node.kept_logs.drop(self._uid)
         elif workloads:
             if not any(workload.live for workload in workloads):
                 await node.allocator.release(self._uid)

@@ -2,14 +2,19 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from yarn_operator.agent.allocator import DevicesBusy
 from yarn_operator.agent.context import Context
+from yarn_operator.agent.environment import with_context
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.ledger import Claim, Owner
 from yarn_operator.agent.policy import Permitted, permit, permit_on_host
 from yarn_operator.agent.runtimes.image_pull import ImagePull
+from yarn_operator.agent.secrets import literal_env, registry_logins
 from yarn_operator.api.allocation import DeviceAllocation, Phase
+from yarn_operator.api.base import Metadata, Namespace
 from yarn_operator.api.container import Container
 from yarn_operator.plugins import PluginError, YarnRuntimeType
 
@@ -51,23 +56,38 @@ class Launch:
         if runtime is YarnRuntimeType.DOCKER:
             await docker.create_volumes(spec)
             if permitted:
-                await docker.start(await docker.create(claim.owner, permitted, amounts, claim.refs, spec))
+                await self._start(allocation, await docker.create(claim.owner, permitted, amounts, claim.refs, spec))
         elif permitted:
             managed = node.inventory.managed_paths()
             await node.runtimes.process.run(claim.owner, permitted, amounts, claim.refs, spec, managed)
         return claim
 
+    async def _start(self, allocation: DeviceAllocation, container_id: str) -> None:
+        try:
+            await self._node.runtimes.docker.start(container_id)
+        except LaunchError as error:
+            meeting, words = allocation.status.rendezvous, str(error)
+            if meeting and f":{meeting.port}" in words and ("already in use" in words or "already allocated" in words):
+                message = f"its gang's port, {meeting.port}, is in use on {self._node.node_name}"
+                raise LaunchError("GangPortBusy", message, requeue=True) from None
+            raise
+
     async def _permit(self, allocation: DeviceAllocation, container: Container) -> Permitted:
-        namespace = await self._node.api.request("GET", f"/api/v1/namespaces/{allocation.metadata.namespace}")
-        annotations = namespace["metadata"].get("annotations", {})
+        node, user = self._node, allocation.metadata.namespace
+        namespace = Namespace.model_validate(await node.api.request("GET", Namespace.path(name=user))).metadata
         if allocation.spec.runtime is YarnRuntimeType.DEFAULT:
-            return permit_on_host(container, annotations)
-        return permit(container, self._node.config, annotations)
+            permitted = permit_on_host(container, namespace)
+        else:
+            permitted = permit(container, node.config, namespace, node.files)
+        container = permitted.container.but(env=await literal_env(node.api, user, container))
+        return replace(permitted, container=with_context(container, allocation, node.config))
 
     async def _has_image(self, allocation: DeviceAllocation, container: Container) -> bool:
         if self._pull is None:
-            permit(container, self._node.config, {})  # refuse before a long pull, not after it
-            self._pull = ImagePull(self._node.runtimes.docker.client, container, self._wake)
+            node, user = self._node, allocation.metadata.namespace
+            permit(container, node.config, Metadata(name=user), node.files)  # refuse before a long pull, not after it
+            logins = partial(registry_logins, node.api, user, container)
+            self._pull = ImagePull(node.runtimes.docker.client, container, logins, self._wake)
         pull = self._pull
         if not pull.task.done():
             if pull.progress:

@@ -6,6 +6,7 @@ import socket
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,9 +17,11 @@ from yarn_operator.agent.allocator import Allocator
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.host import Host
+from yarn_operator.agent.host_files import HostFiles
 from yarn_operator.agent.hosted_plugin import load_plugins
 from yarn_operator.agent.inventory import Inventory
 from yarn_operator.agent.job import Job
+from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger
 from yarn_operator.agent.quarantine import QUARANTINE_FILE, Quarantine
 from yarn_operator.agent.report import Reporter
@@ -27,39 +30,51 @@ from yarn_operator.agent.runtimes.docker import DockerRuntime, connect_docker
 from yarn_operator.agent.runtimes.every import Runtimes
 from yarn_operator.agent.runtimes.process import ProcessRuntime
 from yarn_operator.agent.scripts import Scripts
+from yarn_operator.agent.server import Server
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.node import YarnNode
+from yarn_operator.api.ticket import YarnTicket
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import Api, connect
+from yarn_operator.kube.client import Api, ApiError, connect
+from yarn_operator.kube.crds import check_crds
 from yarn_operator.kube.events import Events
 from yarn_operator.kube.leases import Heartbeat
 from yarn_operator.kube.watch import at_start, run_watching
+from yarn_operator.support.errors import UserError
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
 FIRST_ANSWER_SECONDS = 5
+SCANS_PER_SWEEP = 20
 
 
 def _own_address(api: Api) -> str:
     """The address from which this host reaches the API server. No packet is sent."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((urlsplit(api.configuration.host).hostname, 443))
-        return str(probe.getsockname()[0])
-    return ""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((urlsplit(api.configuration.host).hostname, 443))
+            return str(probe.getsockname()[0])
+    raise UserError(f"this host has no route to {api.configuration.host}: check its network, or give --address")
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    namespace: str
+    config: AgentConfig
+    host: Host
+    files: HostFiles
+    folder: Path
+    address: str | None
+    port: int | None
+    metrics_port: int | None
 
 
 class Agent:
-    def __init__(
-        self,
-        api: Api,
-        client: aiodocker.Docker,
-        name: str,
-        namespace: str,
-        config: AgentConfig,
-        host: Host,
-        folder: Path,
-    ) -> None:
+    def __init__(self, api: Api, client: aiodocker.Docker, setup: Setup) -> None:
+        name, namespace, config, host, folder = setup.name, setup.namespace, setup.config, setup.host, setup.folder
+        self._setup = setup
         self._changed = asyncio.Event()
         self._runtime_changed = asyncio.Event()
         self._jobs: dict[str, Job] = {}
@@ -68,32 +83,51 @@ class Agent:
         allocations = Cache(api, DeviceAllocation, self._changed.set, where=("status", "nodeName", name))
         nodes = Cache(api, YarnNode, self._changed.set, where=("metadata", "name", name))
         ledger, quarantine = Ledger(folder / "ledger.json", name), Quarantine(folder / QUARANTINE_FILE, host.boot_id)
-        inventory = Inventory(load_plugins(config, host), quarantine, name, self._changed.set)
-        runtimes = Runtimes(DockerRuntime(client, name), ProcessRuntime(folder / "processes"), config.allowed_runtimes)
-        self.caches = (allocations, nodes)
+        inventory = Inventory(load_plugins(config, host, setup.files), quarantine, name, self._changed.set)
+        runtimes = Runtimes(
+            DockerRuntime(client, name, folder / "accounts", config.max_log_bytes),
+            ProcessRuntime(folder / "processes", config.max_log_bytes),
+            config.allowed_runtimes,
+        )
+        self._caches = (allocations, nodes)
+        self._address = setup.address or _own_address(api)
         self._node = Context(
             node_name=name,
             namespace=namespace,
-            host_ip=config.host_ip or _own_address(api),
+            host_ip=config.host_ip or (_own_address(api) if self._address in ("0.0.0.0", "::") else self._address),
             config=config,
             api=api,
-            events=Events(api, f"yarn-agent, {name}"),
+            events=Events(api, "yarn-agent", name),
             allocations=allocations,
             ledger=ledger,
             inventory=inventory,
             allocator=Allocator(config, inventory, ledger, runtimes, allocations, nodes, self._on_release),
             runtimes=runtimes,
+            files=setup.files,
+            kept_logs=KeptLogs(folder / "logs"),
         )
         self._heartbeat = Heartbeat(api, namespace, name, f"{socket.gethostname()}:{folder}", config.heartbeat_seconds)
         self._reporter = Reporter(self._node, nodes, host, self._scripts)
 
     async def run(self) -> None:
+        api, setup = self._node.api, self._setup
+        server = Server(self._node).listening(
+            self._caches, setup.folder / "pki", self._address, setup.port, setup.metrics_port
+        )
+        async with server as self._reporter.endpoint:
+            await at_start(partial(check_crds, api, (DeviceAllocation, YarnNode, YarnTicket)))
+            await run_watching(api, self._caches, self._work)
+
+    async def _work(self) -> None:
         node, plugins, interval = self._node, self._node.inventory.plugins, self._node.config.rescan_seconds
         await at_start(node.identify_cluster)
         await at_start(self._heartbeat.take)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._heartbeat.keep())
             group.create_task(node.events.keep_posting())
+            group.create_task(
+                self._repeat(lambda: node.kept_logs.sweep(node.api, node.cluster), interval * SCANS_PER_SWEEP)
+            )
             for runtime in node.runtimes.by_type.values():
                 group.create_task(self._repeat(partial(runtime.follow, self._on_runtime_event), interval))
             steps = self._scripts.schedule + [(partial(node.inventory.rescan, each), interval) for each in plugins]
@@ -154,7 +188,7 @@ class Agent:
         self, step: Callable[[], Awaitable[None]], pause: float, after: Callable[[], None] = lambda: None
     ) -> None:
         while True:
-            with suppress(EngineAway):
+            with suppress(EngineAway, ApiError):
                 await step()
             after()
             self._changed.set()
@@ -171,7 +205,6 @@ class Agent:
             await self._look_at_runtimes()
 
 
-async def run_agent(name: str, namespace: str, config: AgentConfig, host: Host, state_dir: Path) -> None:
-    async with connect() as api, connect_docker() as client:
-        agent = Agent(api, client, name, namespace, config, host, state_dir)
-        await run_watching(api, agent.caches, agent.run)
+async def run_agent(setup: Setup, kubeconfig: Path | None) -> None:
+    async with connect(kubeconfig) as api, connect_docker(setup.files) as client:
+        await Agent(api, client, setup).run()

@@ -2,6 +2,7 @@
 
 import grp
 import pwd
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,10 +10,19 @@ from pathlib import Path
 
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.failure import LaunchError
-from yarn_operator.api.base import GROUP
+from yarn_operator.agent.host_files import OWN_FILES, HostFiles
+from yarn_operator.api.base import GROUP, Metadata
 from yarn_operator.api.container import Container, Mount
 
 NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Person:
+    """Whom a namespace with a fixed uid stands for."""
+
+    name: str
+    home: str | None
 
 
 @dataclass(frozen=True)
@@ -21,17 +31,18 @@ class Permitted:
 
     container: Container
     groups: list[int]
+    person: Person | None = None
 
 
-def _resolved(mount: Mount, config: AgentConfig) -> Mount:
+def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
     def refuse(why: str) -> LaunchError:
         return LaunchError("MountNotAllowed", f"hostPath {mount.host_path} {why}")
 
     try:
-        path = Path(mount.host_path).resolve()
-        covering = [each for each in config.allowed_mounts if path.is_relative_to(each.path.resolve())]
-        exists = covering and path.exists()
-    except (OSError, RuntimeError) as error:
+        path = files.resolve(mount.host_path)
+        covering = [each for each in config.allowed_mounts if path.is_relative_to(files.resolve(each.path))]
+        exists = covering and files.here(path).exists()
+    except OSError as error:
         raise refuse(f"cannot be resolved: {error}") from None
     if not covering:
         allowed = ", ".join(str(each.path) for each in config.allowed_mounts) or "none"
@@ -66,15 +77,35 @@ def _ids(annotations: Mapping[str, str], name: str, many: bool = False) -> list[
     return [int(word) for word in words]
 
 
-def permit(container: Container, config: AgentConfig, namespace_annotations: Mapping[str, str]) -> Permitted:
+def _person(namespace: Metadata) -> Person:
+    home = namespace.annotations.get(f"{GROUP}/home", "").strip() or None
+    if home and not re.fullmatch(r"/[^:\x00-\x1f]*", home):
+        raise LaunchError("BadNamespace", f"the namespace's annotation {GROUP}/home must be a path, not {home!r}")
+    return Person(namespace.name, home)
+
+
+def _at_home(permitted: Permitted, person: Person, config: AgentConfig, files: HostFiles) -> Permitted:
+    """A home counts only where it is mounted, and is mounted if it may be."""
+    container, home = permitted.container, person.home
+    if home and not any(Path(home).is_relative_to(each.mount_path) for each in container.mounts):
+        try:
+            mount = _resolved(Mount(host_path=home, mount_path=home), config, files)
+            container = container.but(mounts=[*container.mounts, mount])
+        except LaunchError:
+            person = Person(person.name, None)
+    return Permitted(container, permitted.groups, person)
+
+
+def permit(container: Container, config: AgentConfig, namespace: Metadata, files: HostFiles = OWN_FILES) -> Permitted:
     _check_network(container, config)
-    container = container.but(mounts=[_resolved(mount, config) for mount in container.mounts])
-    user, group = _ids(namespace_annotations, "run-as-user"), _ids(namespace_annotations, "run-as-group")
+    container = container.but(mounts=[_resolved(mount, config, files) for mount in container.mounts])
+    user, group = _ids(namespace.annotations, "run-as-user"), _ids(namespace.annotations, "run-as-group")
     if user:
         container = container.but(run_as_user=user[0])
     if user or group:  # a fixed user with a free choice of group could still read other people's files
         container = container.but(run_as_group=(group or user)[0])
-    return Permitted(container, _ids(namespace_annotations, "supplemental-groups", many=True))
+    permitted = Permitted(container, _ids(namespace.annotations, "supplemental-groups", many=True))
+    return _at_home(permitted, _person(namespace), config, files) if any(user) else permitted
 
 
 def _unowned(field: str, number: int | None, look_up: Callable[[int], object]) -> int:
@@ -87,12 +118,12 @@ def _unowned(field: str, number: int | None, look_up: Callable[[int], object]) -
     return number
 
 
-def permit_on_host(container: Container, namespace_annotations: Mapping[str, str]) -> Permitted:
+def permit_on_host(container: Container, namespace: Metadata) -> Permitted:
     """A host process can reach all that its uid can, so nobody may choose to be somebody else."""
-    user, group = _ids(namespace_annotations, "run-as-user"), _ids(namespace_annotations, "run-as-group")
-    groups = _ids(namespace_annotations, "supplemental-groups", many=True)
+    user, group = _ids(namespace.annotations, "run-as-user"), _ids(namespace.annotations, "run-as-group")
+    groups = _ids(namespace.annotations, "supplemental-groups", many=True)
     if 0 in (user + group + groups if user else [container.run_as_user, container.run_as_group, *group, *groups]):
         raise LaunchError("UserNotAllowed", "the default runtime never runs as root, or in its group: name another id")
     uid = user[0] if user else _unowned("runAsUser", container.run_as_user, pwd.getpwuid)
     gid = (group or user)[0] if group or user else _unowned("runAsGroup", container.run_as_group, grp.getgrgid)
-    return Permitted(container.but(run_as_user=uid, run_as_group=gid), groups)
+    return Permitted(container.but(run_as_user=uid, run_as_group=gid), groups, _person(namespace) if user else None)

@@ -9,9 +9,9 @@ from yarn_operator.agent.attributes import host_attributes
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.host import Host
 from yarn_operator.agent.scripts import Scripts
-from yarn_operator.api.base import API_VERSION, Condition, condition
+from yarn_operator.api.base import Condition, condition
 from yarn_operator.api.names import REPORTED_PREFIX
-from yarn_operator.api.node import CLEAR_QUARANTINE, AgentReport, YarnNode
+from yarn_operator.api.node import CLEAR_QUARANTINE, AgentReport, Endpoint, PortRange, YarnNode
 from yarn_operator.api.quantity import CPU, MEMORY, to_amount, to_quantities
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, ApiError
@@ -28,11 +28,12 @@ class Reporter:
     def __init__(self, node: Context, nodes: Cache[YarnNode], host: Host, scripts: Scripts) -> None:
         self.stale = asyncio.Event()
         self.reported = asyncio.Event()
+        self.endpoint: Endpoint | None = None
         self._node = node
         self._nodes = nodes
         self._host = host
         self._scripts = scripts
-        self._host_attributes = host_attributes() | ({"simulated": "true"} if host.simulated else {})
+        self._host_attributes = host_attributes(node.files) | ({"simulated": "true"} if host.simulated else {})
 
     async def keep_reporting(self) -> None:
         while True:
@@ -49,8 +50,7 @@ class Reporter:
 
     async def _report(self) -> None:
         while (current := next(iter(self._nodes), None)) is None:
-            body = {"apiVersion": API_VERSION, "kind": "YarnNode", "metadata": {"name": self._node.node_name}}
-            self._nodes.observe(await self._node.api.request("POST", YarnNode.path(), body))
+            await self._nodes.create(YarnNode.manifest(self._node.node_name))
         if CLEAR_QUARANTINE in current.metadata.annotations:
             await self._clear_quarantine(current)
         report = self._build(current)
@@ -96,6 +96,9 @@ class Reporter:
             runtimes=list(map(str, runtimes.offered)),
             devices=devices,
             reported_attributes={f"{REPORTED_PREFIX}/{name}": value for name, value in attributes.items()},
+            endpoint=self.endpoint,
+            host_ip=self._node.host_ip,
+            gang_ports=[PortRange(first=first, last=last) for first, last in config.gang_ports],
             simulated=self._host.simulated,
             conditions=[
                 check(

@@ -12,16 +12,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from yarn_operator.cli import systemd
 from yarn_operator.cli.options import (
     DEFAULT_NAMESPACE,
     Config,
+    Install,
+    MetricsPort,
     Namespace,
     NodeName,
+    PrintUnit,
     Simulate,
     StateDir,
+    as_flags,
     node_name_or_host,
+    port_option,
     state_dir_or_default,
 )
+from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import sole_use
 
@@ -44,15 +51,34 @@ def _read_config(file: Path | None) -> "AgentConfig":
     return read_settings(AgentConfig, file) if file else AgentConfig()
 
 
-def _host(profile: str | None, state_dir: Path) -> "Host":
+def _host(profile: str | None, state_dir: Path, root: Path = Path("/")) -> "Host":
     from yarn_operator.agent.host import RealHost
     from yarn_operator.simulation.host import SimulatedHost
 
     if profile is None:
-        return RealHost()
+        return RealHost(root)
     host = SimulatedHost(profile, state_dir / "host")
     host.follow_file()
     return host
+
+
+def _checked(config: Path | None, simulate: str | None) -> str | Path | None:
+    """A mistake in these should not wait for a download, a control plane or a service. Returns the profile."""
+    from yarn_operator.simulation.profile import Profile, find_profile
+    from yarn_operator.support.settings_file import read_settings
+
+    _read_config(config)
+    if simulate:
+        read_settings(Profile, file := find_profile(simulate))
+        return file if file == Path(simulate).absolute() else simulate
+    return None
+
+
+def _as_service(command: str, flags: list[str], install: bool) -> None:
+    if install:
+        systemd.install(command, flags)
+    else:
+        print(systemd.unit(command, flags), end="")
 
 
 @app.command()
@@ -61,23 +87,31 @@ def up(
     config: Config = None,
     state_dir: StateDir = None,
     node_name: NodeName = None,
-    port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="The API server's port.", show_default="a free one")
+    address: Annotated[
+        str | None, typer.Option(help="Where other hosts reach this one.", show_default="the last one, or loopback")
     ] = None,
+    port: Annotated[int | None, port_option("The API server's port.")] = None,
+    metrics_port: Annotated[int | None, port_option("The operator's --metrics-port.")] = None,
+    agent_port: Annotated[int | None, port_option("The agent's --port.")] = None,
+    agent_metrics_port: Annotated[int | None, port_option("The agent's --metrics-port.")] = None,
+    print_unit: PrintUnit = False,
+    install: Install = False,
 ) -> None:
     """Run a control plane, the operator and an agent on this host, and write DIR/kubeconfig."""
-    from yarn_operator.embedded.up import up
-    from yarn_operator.simulation.profile import Profile, find_profile
-    from yarn_operator.support.settings_file import read_settings
+    from yarn_operator.embedded.up import Setup, up
 
-    # A mistake in these should not wait for a download and a control plane.
-    _read_config(config)
-    if simulate:
-        read_settings(Profile, find_profile(simulate))
     folder, name = state_dir_or_default(state_dir, "up"), node_name_or_host(node_name)
-    passed_on = {"state-dir": folder / "agent", "simulate": simulate, "config": config}
+    hardware = as_flags(simulate=_checked(config, simulate), config=config)
+    if print_unit or install:
+        flags = as_flags(state_dir=folder, node_name=name, address=address, port=port, metrics_port=metrics_port)
+        flags += as_flags(agent_port=agent_port, agent_metrics_port=agent_metrics_port)
+        _as_service("up", flags + hardware, install)
+        return
+    agent_flags = hardware + as_flags(state_dir=folder / "agent", port=agent_port, metrics_port=agent_metrics_port)
     with sole_use(folder):
-        asyncio.run(up(folder, DEFAULT_NAMESPACE, name, port, [f"--{k}={v}" for k, v in passed_on.items() if v]))
+        asyncio.run(
+            up(Setup(folder, DEFAULT_NAMESPACE, name, address, port, as_flags(metrics_port=metrics_port), agent_flags))
+        )
 
 
 @app.command()
@@ -86,13 +120,16 @@ def operator(
     silent_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent gets no new work.")] = 40,
     lost_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent has its work requeued.")] = 600,
     leader_seconds: Annotated[int, typer.Option(min=2, help="A leader this long silent is replaced.")] = 15,
+    address: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    metrics_port: MetricsPort = None,
 ) -> None:
     """Bind allocations to nodes. Of several operators, one leads and the rest stand by."""
+    from yarn_operator.controller.liveness import Liveness
     from yarn_operator.controller.main import run_operator
 
     if lost_seconds < silent_seconds:
         raise UserError("--lost-seconds cannot be less than --silent-seconds")
-    asyncio.run(run_operator(namespace, leader_seconds, silent_seconds, lost_seconds))
+    asyncio.run(run_operator(namespace, leader_seconds, Liveness(silent_seconds, lost_seconds), address, metrics_port))
 
 
 @app.command()
@@ -102,14 +139,52 @@ def agent(
     config: Config = None,
     state_dir: StateDir = None,
     namespace: Namespace = DEFAULT_NAMESPACE,
+    join: Annotated[
+        str | None, typer.Option(metavar="INVITATION", help="Join a lab, as `kubectl yarn add-host` prints it.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="the one towards the API server")
+    ] = None,
+    port: Annotated[int | None, port_option("The TLS port for `kubectl yarn`.")] = None,
+    metrics_port: MetricsPort = None,
+    host_root: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="In a Pod, where the host's / is mounted.")
+    ] = None,
+    print_unit: PrintUnit = False,
+    install: Install = False,
 ) -> None:
     """Register this host as a YarnNode, and run what is bound to it."""
-    from yarn_operator.agent.main import run_agent
+    from yarn_operator.agent import join as joining
+    from yarn_operator.agent.host_files import HostFiles
+    from yarn_operator.agent.main import Setup, run_agent
 
-    name, settings = node_name_or_host(node_name), _read_config(config)
-    folder = state_dir_or_default(state_dir, f"agents/{name}")
+    invitation = joining.read_invitation(join) if join is not None else None
+    if invitation and node_name not in (None, invitation.node):
+        raise UserError(f"this invitation is for the node {invitation.node}: leave out --node-name")
+    name, profile = node_name_or_host(invitation.node if invitation else node_name), _checked(config, simulate)
+    folder, root = state_dir_or_default(state_dir, f"agents/{name}"), (host_root or Path("/")).resolve()
+    joined = folder / "kubeconfig"
+    if invitation:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        asyncio.run(joining.join(invitation, joined))
+    if print_unit or install:
+        flags = as_flags(node_name=name, state_dir=folder, namespace=namespace, simulate=profile, config=config)
+        flags += as_flags(address=address, port=port, metrics_port=metrics_port, host_root=host_root)
+        _as_service("agent", flags, install)
+        return
     with sole_use(folder):
-        asyncio.run(run_agent(name, namespace, settings, _host(simulate, folder), folder))
+        setup = Setup(
+            name,
+            namespace,
+            _read_config(config),
+            _host(simulate, folder, root),
+            HostFiles(root),
+            folder,
+            address,
+            port,
+            metrics_port,
+        )
+        asyncio.run(run_agent(setup, joined if joined.exists() else None))
 
 
 class Output(StrEnum):

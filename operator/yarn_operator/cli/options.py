@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,11 @@ from yarn_operator.api.names import LEADER_LEASE, NODE_NAME
 from yarn_operator.support.errors import UserError
 
 DEFAULT_NAMESPACE = "yarn-system"
+
+
+def port_option(text: str) -> Any:
+    return typer.Option(min=1, max=65535, help=text, show_default="a free one")
+
 
 Namespace = Annotated[str, typer.Option(help="The namespace of the Leases and the cluster's identity.")]
 NodeName = Annotated[str | None, typer.Option(help="The YarnNode's name.", show_default="the host's name")]
@@ -23,6 +28,15 @@ Config = Annotated[Path | None, typer.Option(metavar="FILE", help="The agent's c
 StateDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where to keep data.", show_default="in ~/.local/state/yarn-operator")
 ]
+MetricsPort = Annotated[int | None, port_option("The HTTP port of /metrics, /healthz and /readyz.")]
+PrintUnit = Annotated[bool, typer.Option("--print-unit", help="Only print a systemd unit that runs this command.")]
+Install = Annotated[bool, typer.Option("--install", help="Install that unit, and start it.")]
+
+
+def as_flags(**values: object) -> list[str]:
+    """For another process, which may start in another folder."""
+    given = {name: value.resolve() if isinstance(value, Path) else value for name, value in values.items() if value}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
 
 
 def node_name_or_host(name: str | None) -> str:

@@ -9,21 +9,33 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from aiohttp import web
+from prometheus_client.core import Metric
+
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
 from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.base import API_VERSION, Model, Namespace, Resource, find_condition, now
-from yarn_operator.api.cluster import CLUSTER, YarnCluster
+from yarn_operator.api.base import Json, Model, Namespace, Resource, find_condition, now
+from yarn_operator.api.cluster import YarnCluster
+from yarn_operator.api.crds import KINDS
 from yarn_operator.api.node import NodeState, OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.queue import YarnQueue
+from yarn_operator.api.ticket import YarnTicket
+from yarn_operator.api.usage import YarnUsage
+from yarn_operator.controller import metrics
 from yarn_operator.controller.liveness import Liveness
 from yarn_operator.controller.nodes import READY
 from yarn_operator.controller.plan import Picture, make_plan
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError, connect
+from yarn_operator.kube.crds import check_crds
 from yarn_operator.kube.events import Events
+from yarn_operator.kube.identity import cluster_identity
 from yarn_operator.kube.leases import Election, leases_path
+from yarn_operator.kube.probes import probe_routes
 from yarn_operator.kube.watch import at_start, run_watching
+from yarn_operator.support.addresses import with_port
+from yarn_operator.support.serving import serving
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -33,7 +45,14 @@ MANAGER = "yarn-operator"
 WRITES_IN_FLIGHT = 32
 MINOR_WRITES_PER_PASS = 64  # so that a long queue's explanations do not hold up the next bind
 RETRY_SECONDS = 1
+IDENTITY_SECONDS = 10
 REPORT_SECONDS = 1  # the least time between two reports on one object
+REFUSED_SECONDS = 10
+REFUSALS = (400, 403, 413, 422)
+
+
+def _within(times: dict[str, float], seconds: float) -> dict[str, float]:
+    return {uid: at for uid, at in times.items() if at > time.monotonic() - seconds}
 
 
 class Controller:
@@ -49,26 +68,55 @@ class Controller:
         self._leases_read_at = time.monotonic()
         self._in_doubt = False
         self._reported_at: dict[str, float] = {}
+        self._refused_at: dict[str, float] = {}  # by the UID of the owner
         self._allocations = Cache(api, DeviceAllocation, self._changed.set)
         self._nodes = Cache(api, YarnNode, self._changed.set)
-        others = (NodeAttribute, YarnQueue, YarnApplication, YarnCluster, Namespace)
-        self._others: dict[type[Resource], Cache[Any]] = {kind: Cache(api, kind, self._changed.set) for kind in others}
-        self.caches: list[Cache[Any]] = [self._allocations, self._nodes, *self._others.values()]
+        others = (NodeAttribute, YarnQueue, YarnApplication, YarnCluster, YarnUsage, YarnTicket, Namespace)
+        self._caches: dict[type[Resource], Cache[Any]] = {DeviceAllocation: self._allocations, YarnNode: self._nodes}
+        self._caches |= {kind: Cache(api, kind, self._changed.set) for kind in others}
+        self._leading = False
 
-    async def run(self) -> None:
+    async def run(self, address: str, port: int | None) -> None:
+        caches = list(self._caches.values())
+        routes = [*probe_routes(caches, self._metrics), web.get("/agents", self._agents)]
+        async with serving(routes, address, port) as port:
+            log.info("Serving metrics on %s", with_port(address, port))
+            await at_start(partial(check_crds, self._api, KINDS))
+            await run_watching(self._api, caches, self._lead)
+
+    async def _metrics(self) -> Iterable[Metric]:
+        return metrics.of_picture(self._picture()) if self._leading else ()
+
+    async def _agents(self, _: web.Request) -> web.Response:
+        """For Prometheus' http_sd_configs."""
+        endpoints = (node.status.endpoint for node in self._nodes)
+        return web.json_response([{"targets": [with_port(it.address, it.metrics_port)]} for it in endpoints if it])
+
+    async def _lead(self) -> None:
         await at_start(self._election.win)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._election.keep_leading())
-                for cache in self.caches:  # the last leader's final writes may not have reached our watch
+                for cache in self._caches.values():  # the last leader's final writes may not have reached our watch
                     await at_start(cache.relist)
                 await at_start(self._read_leases)
+                self._leading = True
+                metrics.LEADER.set(1)
+                group.create_task(self._keep_identity())
                 group.create_task(self._keep_reading_leases())
                 group.create_task(self._events.keep_posting())
                 while True:
                     await until_set(self._changed, await self._pass())
         finally:
             await self._election.resign()
+
+    async def _keep_identity(self) -> None:
+        while True:
+            try:
+                await cluster_identity(self._api, self._namespace)
+            except ApiError as error:
+                log.warning("%s", error)
+            await asyncio.sleep(IDENTITY_SECONDS)
 
     async def _read_leases(self) -> None:
         # Listed, not watched: a watch can stall for longer than a node may be silent.
@@ -97,11 +145,13 @@ class Controller:
         return Picture(
             allocations=list(self._allocations),
             nodes=list(self._nodes),
-            attributes=list(self._others[NodeAttribute]),
-            queues=list(self._others[YarnQueue]),
-            applications=list(self._others[YarnApplication]),
-            namespaces=list(self._others[Namespace]),
-            cluster=next(iter(self._others[YarnCluster]), None),
+            attributes=list(self._caches[NodeAttribute]),
+            queues=list(self._caches[YarnQueue]),
+            applications=list(self._caches[YarnApplication]),
+            namespaces=list(self._caches[Namespace]),
+            cluster=next(iter(self._caches[YarnCluster]), None),
+            usage=list(self._caches[YarnUsage]),
+            tickets=list(self._caches[YarnTicket]),
         )
 
     async def _pass(self) -> float | None:
@@ -110,7 +160,8 @@ class Controller:
         if not all(self._liveness.knows(node.name) for node in picture.nodes):
             self._new_node.set()
         # In a thread, or a long pass would cost us the leader's Lease.
-        plan = await asyncio.to_thread(make_plan, picture, self._liveness, now())
+        with metrics.PASSES.time():
+            plan = await asyncio.to_thread(make_plan, picture, self._liveness, now())
 
         moved = await self._write(partial(self._move, *move) for move in plan.moves)
         # Nobody is stopped for room that is not held yet.
@@ -118,16 +169,16 @@ class Controller:
         moved += await self._write(
             partial(self._preempt, *each) for each in plan.preemptions if each[2].uid not in unheld
         )
-        reports = self._due(plan.reports)
-        minor: list[Write] = [] if picture.cluster else [self._create_cluster]
-        minor += [partial(self._report, *change) for change in reports]
-        minor += [partial(self._allocations.delete, allocation) for allocation in plan.expired]
+        reports, self._refused_at = self._due(plan.reports), _within(self._refused_at, REFUSED_SECONDS)
+        minor: list[Write] = [partial(self._report, *change) for change in reports]
+        minor += [partial(self._create, *each) for each in plan.created if not self._was_refused(each[1])]
+        minor += [partial(self._caches[type(each)].delete, each) for each in plan.expired]
         minor += [partial(self._move, *move) for move in plan.explanations]
         nodes: list[Write] = [partial(self._report_node, *change) for change in plan.nodes]
         written = await self._write(nodes + minor[:MINOR_WRITES_PER_PASS])
 
         waits = [(plan.next_due - datetime.now(UTC)).total_seconds()] if plan.next_due else []
-        if not all(moved + written) or len(reports) < len(plan.reports):
+        if not all(moved + written) or len(reports) < len(plan.reports) or plan.created:
             waits.append(REPORT_SECONDS)
         if self._in_doubt:
             # A bind that got no answer may have been written, so look before giving its room away.
@@ -139,8 +190,7 @@ class Controller:
 
     def _due(self, reports: list[tuple[Resource, Model]]) -> list[tuple[Resource, Model]]:
         """Those that were not written a moment ago."""
-        recently = time.monotonic() - REPORT_SECONDS
-        self._reported_at = {uid: at for uid, at in self._reported_at.items() if at > recently}
+        self._reported_at = _within(self._reported_at, REPORT_SECONDS)
         return [(each, status) for each, status in reports if each.uid not in self._reported_at]
 
     async def _write(self, writes: Iterable[Write]) -> list[bool]:
@@ -161,6 +211,7 @@ class Controller:
     async def _move(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
         await self._allocations.replace_status(allocation, status)
         self._events.record_move(allocation, status)
+        metrics.count_move(allocation, status)
 
     async def _report_node(self, node: YarnNode, report: OperatorReport) -> None:
         await self._nodes.apply_status(node, report, MANAGER)
@@ -176,18 +227,32 @@ class Controller:
 
     async def _report(self, resource: Any, status: Any) -> None:
         self._reported_at[resource.uid] = time.monotonic()
-        await self._others[type(resource)].replace_status(resource, status)
-        (new,), old = status.conditions, next(iter(resource.status.conditions), None)
-        if new.message and (old is None or old.reason != new.reason):
-            self._events.record(resource, new.reason, new.message, warning=new.status == "False")
+        await self._caches[type(resource)].replace_status(resource, status)
+        if conditions := getattr(status, "conditions", None):
+            new, old = conditions[0], next(iter(resource.status.conditions), None)
+            if new.message and (old is None or old.reason != new.reason):
+                trouble = new.status == "False" and new.reason != "Completed"
+                self._events.record(resource, new.reason, new.message, warning=trouble)
 
-    async def _create_cluster(self) -> None:
-        body = {"apiVersion": API_VERSION, "kind": "YarnCluster", "metadata": {"name": CLUSTER}}
-        self._others[YarnCluster].observe(await self._api.request("POST", YarnCluster.path(), body))
+    def _was_refused(self, body: Json) -> bool:
+        return any(each["uid"] in self._refused_at for each in body["metadata"].get("ownerReferences", ()))
+
+    async def _create(self, kind: type[Resource], body: Json) -> None:
+        try:
+            await self._caches[kind].create(body)
+        except ApiError as error:
+            owners = body["metadata"].get("ownerReferences")
+            if error.status == CONFLICT:
+                self._caches[kind].doubt()
+            if not owners or error.status not in REFUSALS:
+                raise
+            # A quota, say. That is its owner's trouble, and must not slow anyone else's work.
+            owner = next(filter(None, (cache.get(owners[0]["uid"]) for cache in self._caches.values())), None)
+            if owner and owner.uid not in self._refused_at:
+                self._refused_at[owner.uid] = time.monotonic()
+                self._events.record(owner, "FailedCreate", str(error), warning=True)
 
 
-async def run_operator(namespace: str, leader_seconds: int, silent_seconds: float, lost_seconds: float) -> None:
+async def run_operator(namespace: str, leader_seconds: int, liveness: Liveness, address: str, port: int | None) -> None:
     async with connect() as api:
-        election = Election(api, namespace, leader_seconds)
-        controller = Controller(api, namespace, election, Liveness(silent_seconds, lost_seconds))
-        await run_watching(api, controller.caches, controller.run)
+        await Controller(api, namespace, Election(api, namespace, leader_seconds), liveness).run(address, port)

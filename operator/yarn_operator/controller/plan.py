@@ -7,22 +7,30 @@ from datetime import datetime, timedelta
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
 from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.base import GROUP, Model, Namespace, Resource
-from yarn_operator.api.cluster import ClusterSpec, YarnCluster
-from yarn_operator.api.node import NodeState, OperatorReport, YarnNode
+from yarn_operator.api.base import GROUP, Json, Model, Namespace, Resource
+from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
+from yarn_operator.api.node import NodeState, NodeStatus, OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.queue import YarnQueue
+from yarn_operator.api.ticket import TICKET_SECONDS, Action, YarnTicket
+from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.attributes import resolve
 from yarn_operator.controller.liveness import Liveness, Pulse
 from yarn_operator.controller.nodes import report, standing
+from yarn_operator.controller.rendezvous import in_rank_order, meeting_place
+from yarn_operator.controller.sweeps import Sweep
+from yarn_operator.controller.usage import end_of_day, next_step
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Start, Wait
 from yarn_operator.scheduling.jobs import SUSPENDED, Job
 from yarn_operator.scheduling.queues import Queue
 from yarn_operator.scheduling.reports import Reports
 from yarn_operator.scheduling.room import Room
 from yarn_operator.scheduling.scheduler import Scheduler
+from yarn_operator.scheduling.why import why
 
 Move = tuple[DeviceAllocation, AllocationStatus]
+MEMBERS_PER_PASS = 32
+ANSWERS_PER_PASS = 8
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Picture:
     applications: Sequence[YarnApplication] = ()
     namespaces: Sequence[Namespace] = ()
     cluster: YarnCluster | None = None
+    usage: Sequence[YarnUsage] = ()
+    tickets: Sequence[YarnTicket] = ()
 
 
 @dataclass
@@ -43,7 +53,8 @@ class Plan:
     # Each with its preemptor. They are written after the moves, which hold the room that they free.
     preemptions: list[tuple[DeviceAllocation, AllocationStatus, DeviceAllocation]] = field(default_factory=list)
     explanations: list[Move] = field(default_factory=list)
-    expired: list[DeviceAllocation] = field(default_factory=list)
+    created: list[tuple[type[Resource], Json]] = field(default_factory=list)
+    expired: list[Resource] = field(default_factory=list)
     nodes: list[tuple[YarnNode, OperatorReport]] = field(default_factory=list)
     reports: list[tuple[Resource, Model]] = field(default_factory=list)
     next_due: datetime | None = None
@@ -73,7 +84,6 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     ]
     settings = picture.cluster.spec if picture.cluster else ClusterSpec()
     scheduler = Scheduler(known, rooms, picture.queues, picture.applications, default_queues, settings, now)
-    plan.expired += _expired(plan, scheduler.jobs)
 
     bound: dict[str, list[Job]] = defaultdict(list)
     for job in scheduler.jobs:
@@ -91,17 +101,88 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
             plan.moves += [(each.allocation, each.status.requeued("NodeLost", f"{name} was deleted")) for each in work]
 
     taken_back = {allocation.uid for allocation, _ in plan.moves}
-    for job, decision in scheduler.run(taken_back).items():
-        if job.allocation.uid not in taken_back:
-            _carry_out(plan, job, decision)
+    decisions = {job: it for job, it in scheduler.run(taken_back).items() if job.allocation.uid not in taken_back}
+    for job, decision in decisions.items():
+        _carry_out(plan, job, decision)
+    _start_gangs(plan, picture, [job for job, decision in decisions.items() if isinstance(decision, Start)])
 
     reports = Reports(scheduler)
+    _answer_tickets(plan, picture.tickets, scheduler)
     plan.reports += [(each, status) for each, status in attribute_statuses if status != each.status]
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
-    plan.reports += [(app, usage) for app in picture.applications if (usage := reports.application(app)) != app.status]
-    if picture.cluster and (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
+    uncounted = _advance_applications(plan, picture, reports)
+    plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
+    if picture.cluster is None:
+        plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
+    elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
         plan.reports.append((picture.cluster, whole))
+    _account(plan, picture)
     return plan
+
+
+def _start_gangs(plan: Plan, picture: Picture, bound: Sequence[Job]) -> None:
+    """First each member is told where to meet, and only in a later pass that it may start."""
+    gangs: dict[str | None, list[Job]] = defaultdict(list)
+    for job in in_rank_order(bound):
+        gangs[job.group].append(job)
+    if not gangs:
+        return
+    nodes = {each.name: each.status for each in picture.nodes}
+    active = (each.status.rendezvous for each in picture.allocations if each.status.phase.active)
+    taken = {(each.address, each.port) for each in active if each}
+    for members in gangs.values():
+        if all(job.status.rendezvous for job in members):
+            plan.moves += [(job.allocation, job.status.but(awaiting_gang=None)) for job in members]
+            continue
+        place = meeting_place(members, nodes.get(members[0].status.node_name or "", NodeStatus()), taken)
+        for rank, job in enumerate(members):
+            plan.moves.append((job.allocation, job.status.but(rendezvous=place.but(rank=rank))))
+
+
+def _advance_applications(plan: Plan, picture: Picture, reports: Reports) -> set[str]:
+    """Returns the UIDs of the members whose ends their applications have yet to count."""
+    owned: dict[str, list[DeviceAllocation]] = defaultdict(list)
+    names: dict[str, set[str]] = defaultdict(set)
+    for allocation in picture.allocations:
+        names[allocation.metadata.namespace].add(allocation.name)
+        for owner in allocation.metadata.owner_references:
+            if allocation.spec.application == owner.name:
+                owned[f"{allocation.metadata.namespace}/{owner.uid}"].append(allocation)
+    uncounted: set[str] = set()
+    for application in picture.applications:
+        status, user = reports.application(application), application.metadata.namespace
+        if application.spec.template:
+            sweep = Sweep(application, owned[f"{user}/{application.uid}"])
+            status = sweep.report(status, names[user])
+            plan.created += [(DeviceAllocation, each) for each in sweep.to_create(names[user], MEMBERS_PER_PASS)]
+            plan.expired += sweep.to_stop()
+            uncounted |= sweep.uncounted
+        if status != application.status:
+            plan.reports.append((application, status))
+    return uncounted
+
+
+def _answer_tickets(plan: Plan, tickets: Sequence[YarnTicket], scheduler: Scheduler) -> None:
+    questions = []
+    for ticket in tickets:
+        if plan.has_passed(ticket.metadata.creation_timestamp, TICKET_SECONDS):
+            plan.expired.append(ticket)
+        elif ticket.spec.action is Action.WHY and not ticket.status.answered:
+            questions.append(ticket)
+    for ticket in questions[:ANSWERS_PER_PASS]:
+        name = f"{ticket.metadata.namespace}/{ticket.spec.allocation}"
+        if job := next((each for each in scheduler.jobs if each.name == name), None):
+            plan.reports.append((ticket, why(scheduler, job)))
+
+
+def _account(plan: Plan, picture: Picture) -> None:
+    if any(each.status.phase.active for each in picture.allocations):
+        plan.has_passed(end_of_day(plan.now), 1)
+    if step := next_step(picture.usage, picture.allocations, plan.now):
+        if record := next((each for each in picture.usage if each.name == step.day), None):
+            plan.reports.insert(0, (record, step.status))
+        else:
+            plan.created.insert(0, (YarnUsage, YarnUsage.manifest(step.day)))
 
 
 def _carry_out(plan: Plan, job: Job, decision: Decision) -> None:
@@ -112,8 +193,6 @@ def _carry_out(plan: Plan, job: Job, decision: Decision) -> None:
             status = status.but(grant=grant if grant.wire() else None, awaiting_gang=awaiting_gang or None)
             how = ", as backfill" if grant.backfill_until else ""
             plan.moves.append((allocation, status.moved(Phase.SCHEDULED, "Scheduled", f"bound to {node}{how}")))
-        case Start():
-            plan.moves.append((allocation, status.but(awaiting_gang=None)))
         case Evict(preemptor=DeviceAllocation() as preemptor):
             plan.preemptions.append((allocation, _evicted(allocation, decision, queue, plan.now), preemptor))
         case Evict():

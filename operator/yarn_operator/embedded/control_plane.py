@@ -1,6 +1,8 @@
-"""etcd, kube-apiserver and kube-controller-manager on loopback, with all their data in one folder."""
+"""etcd, kube-apiserver and kube-controller-manager, with all their data in one folder. Only the API server may listen
+beyond loopback."""
 
 import base64
+import ipaddress
 import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -8,21 +10,38 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import yaml
-
-from yarn_operator.api.base import Json
+from yarn_operator.api.admission import policies
+from yarn_operator.api.base import Json, Namespace
 from yarn_operator.api.crds import KINDS, crd_of
-from yarn_operator.embedded.certificates import LOOPBACK, Authority, KeyPair, private_key
+from yarn_operator.api.rights import HOSTS_NAMESPACE, rights
 from yarn_operator.embedded.child import Child
-from yarn_operator.kube.client import Api, ApiError, connect
+from yarn_operator.kube.client import Api, ApiError, connect, write_kubeconfig
+from yarn_operator.support.addresses import LOOPBACK, with_port
+from yarn_operator.support.certificates import Authority, private_key
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import VersionedFile, read_versioned, write_private
 
 MANAGER = "yarn-operator-up"
+LOCAL_NAMES = ("localhost", LOOPBACK)
 
 
-class _Record(VersionedFile):
+class Listener(VersionedFile):
+    """up.json. The last run's address and port are kept, so that kubeconfigs and joined hosts keep working."""
+
     port: int = 0
+    address: str = LOOPBACK
+
+    @property
+    def ip(self) -> str:
+        try:
+            found = socket.getaddrinfo(self.address, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise UserError(f"{self.address} is not an address or a known name: give another --address") from None
+        return str(min(found, key=lambda each: each[0])[4][0])  # IPv4 first
+
+    @property
+    def url(self) -> str:
+        return f"https://{with_port(self.address, self.port)}"
 
 
 @dataclass
@@ -30,48 +49,61 @@ class ControlPlane:
     kubeconfig: Path
     api: Api
     children: list[Child]
+    listener: Listener
+    authority: Authority
+
+    async def kubeconfig_for(self, file: str, namespace: str, account: str) -> Path:
+        await _apply(
+            self.api,
+            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": namespace}},
+        )
+        path, token = self.kubeconfig.with_name(file), await self.api.lasting_token(namespace, account)
+        write_kubeconfig(path, self.listener.url, self.authority.certificate.read_bytes(), account, {"token": token})
+        return path
 
 
-def _free_port(preferred: int = 0) -> int:
-    for port in (preferred, 0):
-        try:
-            with socket.create_server((LOOPBACK, port)) as listener:
-                return int(listener.getsockname()[1])
-        except OSError:
-            continue
-    raise UserError(f"cannot listen on {LOOPBACK}")
+def _free_port(ip: str = LOOPBACK, port: int = 0) -> int:
+    with socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as listener:
+        return int(listener.getsockname()[1])
 
 
-def _choose_port(folder: Path, asked: int | None) -> int:
-    """The last run's if it is free, so that copies of the kubeconfig keep working."""
+def _choose_listener(folder: Path, address: str | None, port: int | None) -> Listener:
     file = folder / "up.json"
-    record = read_versioned(_Record, file) or _Record()
-    port = _free_port(asked or record.port)
-    if asked and port != asked:
-        raise UserError(f"cannot listen on port {asked}: choose another --port")
-    write_private(file, _Record(port=port).model_dump_json().encode())
-    return port
+    last = read_versioned(Listener, file) or Listener()
+    chosen = Listener(address=address or last.address, port=port or last.port)
+    if ipaddress.ip_address(chosen.ip).is_unspecified:
+        raise UserError("--address goes into kubeconfigs, so give one at which other hosts reach this one")
+    try:
+        chosen = chosen.but(port=_free_port(chosen.ip, chosen.port))
+    except OSError as error:
+        if port or chosen.address != LOOPBACK:
+            place = with_port(chosen.address, chosen.port)
+            raise UserError(
+                f"cannot listen on {place} ({error.strerror}): choose another --address or --port"
+            ) from None
+        chosen = chosen.but(port=_free_port())
+    write_private(file, chosen.model_dump_json().encode())
+    return chosen
 
 
-def _write_kubeconfig(file: Path, port: int, authority: Authority, user: KeyPair) -> None:
-    def data(path: Path) -> str:
-        return base64.b64encode(path.read_bytes()).decode()
+def _write_admins_kubeconfig(file: Path, listener: Listener, authority: Authority) -> None:
+    admin = authority.issue("admin", "system:masters")
+    files = {"client-certificate-data": admin.certificate, "client-key-data": admin.key}
+    credentials = {key: base64.b64encode(path.read_bytes()).decode() for key, path in files.items()}
+    write_kubeconfig(file, listener.url, authority.certificate.read_bytes(), "yarn-admin", credentials)
 
-    cluster = {"server": f"https://{LOOPBACK}:{port}", "certificate-authority-data": data(authority.certificate)}
-    credentials = {"client-certificate-data": data(user.certificate), "client-key-data": data(user.key)}
-    config = {
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{"name": "yarn", "cluster": cluster}],
-        "users": [{"name": "yarn-admin", "user": credentials}],
-        "contexts": [{"name": "yarn", "context": {"cluster": "yarn", "user": "yarn-admin"}}],
-        "current-context": "yarn",
-    }
-    write_private(file, yaml.safe_dump(config).encode())
+
+async def _apply(api: Api, body: Json) -> None:
+    version, metadata = body["apiVersion"], body["metadata"]
+    scope = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
+    plural = f"{body['kind'].lower()}s".replace("policys", "policies")
+    await api.apply(
+        f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}/{metadata['name']}", body, MANAGER
+    )
 
 
 def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
-    server = authority.issue("etcd", serves=True)
+    server = authority.issue("etcd", serves=LOCAL_NAMES)
     tls = {
         "cert-file": server.certificate,
         "key-file": server.key,
@@ -93,17 +125,21 @@ def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
     }
 
 
-def _api_server_flags(pki: Path, port: int, authority: Authority, etcd_url: str, etcd_authority: Authority) -> Json:
-    server, etcd_client = authority.issue("apiserver", serves=True), etcd_authority.issue("apiserver-etcd")
+def _api_server_flags(
+    pki: Path, listener: Listener, authority: Authority, etcd_url: str, etcd_authority: Authority
+) -> Json:
+    server = authority.issue("apiserver", serves={*LOCAL_NAMES, listener.address, listener.ip})
+    etcd_client = etcd_authority.issue("apiserver-etcd")
     private_key(accounts_key := pki / "service-accounts.key")
     return {
-        "bind-address": LOOPBACK,
+        "bind-address": listener.ip,
         "advertise-address": LOOPBACK,
-        "secure-port": port,
+        "secure-port": listener.port,
         "tls-cert-file": server.certificate,
         "tls-private-key-file": server.key,
         "client-ca-file": authority.certificate,
         "anonymous-auth": "false",
+        "enable-bootstrap-token-auth": "true",  # for invitations
         "authorization-mode": "RBAC",
         "etcd-servers": etcd_url,
         "etcd-cafile": etcd_authority.certificate,
@@ -128,13 +164,13 @@ async def _answers(api: Api, path: str) -> bool:
 
 @asynccontextmanager
 async def control_plane(
-    programs: Path, folder: Path, namespace: str, port: int | None = None
+    programs: Path, folder: Path, namespace: str, port: int | None = None, address: str | None = None
 ) -> AsyncIterator[ControlPlane]:
-    """Runs while the block does, with our CRDs and the namespace in place."""
-    pki, kubeconfig, port = folder / "pki", folder / "kubeconfig", _choose_port(folder, port)
+    """Runs while the block does, with our CRDs, namespaces and rights in place."""
+    pki, kubeconfig, listener = folder / "pki", folder / "kubeconfig", _choose_listener(folder, address, port)
     # etcd has an authority of its own, or any user's certificate would open it.
     authority, etcd_authority = Authority(pki, "cluster"), Authority(pki, "etcd")
-    _write_kubeconfig(kubeconfig, port, authority, authority.issue("admin", "system:masters"))
+    _write_admins_kubeconfig(kubeconfig, listener, authority)
     etcd_url = f"https://{LOOPBACK}:{_free_port()}"
 
     with ExitStack() as running:
@@ -146,7 +182,7 @@ async def control_plane(
             return child
 
         etcd = start("etcd", _etcd_flags(folder, etcd_url, etcd_authority))
-        api_server = start("kube-apiserver", _api_server_flags(pki, port, authority, etcd_url, etcd_authority))
+        api_server = start("kube-apiserver", _api_server_flags(pki, listener, authority, etcd_url, etcd_authority))
         async with connect(kubeconfig) as api:
 
             async def serving(path: str) -> bool:
@@ -154,18 +190,17 @@ async def control_plane(
                 return await _answers(api, path)
 
             await api_server.until(partial(serving, "/readyz"))
-            body = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}
-            await api.apply(f"/api/v1/namespaces/{namespace}", body, MANAGER)
-            for crd in map(crd_of, KINDS):
-                path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd['metadata']['name']}"
-                await api.apply(path, crd, MANAGER)
+            namespaces = map(Namespace.manifest, (namespace, HOSTS_NAMESPACE))
+            for body in (*namespaces, *map(crd_of, KINDS), *policies(namespace), *rights(namespace, with_hosts=True)):
+                await _apply(api, body)
             for kind in KINDS:
                 await api_server.until(partial(serving, kind.path()))
             # Without it, owned objects are never collected and namespaces never finish deleting.
             manager_flags = {
                 "kubeconfig": kubeconfig,
-                "controllers": "garbagecollector,namespace,clusterrole-aggregation,serviceaccount",
+                "controllers": "garbagecollector,namespace,clusterrole-aggregation,serviceaccount,tokencleaner",
                 "leader-elect": "false",
                 "secure-port": 0,
             }
-            yield ControlPlane(kubeconfig, api, [etcd, api_server, start("kube-controller-manager", manager_flags)])
+            children = [etcd, api_server, start("kube-controller-manager", manager_flags)]
+            yield ControlPlane(kubeconfig, api, children, listener, authority)

@@ -1,20 +1,34 @@
-"""`yarn-operator up`: a control plane, the operator and one agent, for a lab with one host and no Kubernetes."""
+"""`yarn-operator up`: a control plane, the operator and one agent, for a lab with no Kubernetes."""
 
 import asyncio
 import shlex
 import signal
 import sys
+import sysconfig
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from yarn_operator.api.base import find_condition
 from yarn_operator.api.names import LEADER_LEASE
 from yarn_operator.api.node import YarnNode
+from yarn_operator.api.rights import HOSTS_NAMESPACE, OPERATOR_ACCOUNT
 from yarn_operator.embedded.child import Child
 from yarn_operator.embedded.control_plane import ControlPlane, control_plane
 from yarn_operator.embedded.programs import kubernetes_programs
 from yarn_operator.kube.leases import leases_path
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    namespace: str
+    node: str
+    address: str | None
+    port: int | None
+    operator_flags: Sequence[str]
+    agent_flags: Sequence[str]
 
 
 def _say(text: str) -> None:
@@ -22,22 +36,28 @@ def _say(text: str) -> None:
 
 
 def _link_kubectl(programs: Path, folder: Path) -> Path:
-    link = folder / "bin/kubectl"
-    link.parent.mkdir(exist_ok=True)
-    link.unlink(missing_ok=True)
-    link.symlink_to(programs / "kubectl")
-    return link
+    """With our plugin beside it, so that one folder on PATH is enough."""
+    (links := folder / "bin").mkdir(exist_ok=True)
+    ours = Path(sysconfig.get_path("scripts"))
+    for program in (programs / "kubectl", ours / "kubectl-yarn", ours / "kubectl_complete-yarn"):
+        (links / program.name).unlink(missing_ok=True)
+        if program.exists():
+            (links / program.name).symlink_to(program)
+    return links
 
 
-async def _start_ours(
-    plane: ControlPlane, running: ExitStack, namespace: str, node: str, agent_args: Sequence[str]
-) -> list[Child]:
+async def _start_ours(plane: ControlPlane, running: ExitStack, setup: Setup) -> list[Child]:
+    namespace, node = setup.namespace, setup.node
     leader_lease = f"{leases_path(namespace)}/{LEADER_LEASE}"
     last_runs_lease = await plane.api.find(leader_lease)
     children = []
-    for name, arguments in (("operator", []), ("agent", ["--node-name", node, *agent_args])):
-        command = [sys.executable, "-P", "-m", "yarn_operator", name, "--namespace", namespace, *arguments]
-        children.append(Child(name, command, plane.kubeconfig.with_name("logs"), {"KUBECONFIG": str(plane.kubeconfig)}))
+    for name, account, flags in (
+        ("operator", (namespace, OPERATOR_ACCOUNT), setup.operator_flags),
+        ("agent", (HOSTS_NAMESPACE, node), ["--node-name", node, *setup.agent_flags]),
+    ):
+        command = [sys.executable, "-P", "-m", "yarn_operator", name, "--namespace", namespace, *flags]
+        env = {"KUBECONFIG": str(await plane.kubeconfig_for(f"{name}.kubeconfig", *account))}
+        children.append(Child(name, [*command, "--address", plane.listener.ip], setup.folder / "logs", env))
         running.callback(children[-1].stop)
 
     async def at_work() -> bool:
@@ -53,20 +73,21 @@ async def _start_ours(
     return children
 
 
-async def _run(folder: Path, namespace: str, node: str, port: int | None, agent_args: Sequence[str]) -> None:
+async def _run(setup: Setup) -> None:
+    folder, node = setup.folder, setup.node
     programs = await kubernetes_programs()
     _say(f"Starting the control plane in {folder}")
-    async with control_plane(programs, folder, namespace, port) as plane:
-        kubectl = _link_kubectl(programs, folder)
+    async with control_plane(programs, folder, setup.namespace, setup.port, setup.address) as plane:
+        links = _link_kubectl(programs, folder)
         with ExitStack() as running:
-            ours = await _start_ours(plane, running, namespace, node, agent_args)
+            ours = await _start_ours(plane, running, setup)
             status = YarnNode.model_validate(await plane.api.request("GET", YarnNode.path(name=node))).status
             offer = ", ".join(f"{amount} {resource}" for resource, amount in status.capability.items())
             _say(f"Node {node}{' (simulated hardware)' if status.simulated else ''}: {offer}")
             for problem in status.conditions:
                 if problem.status == "False" and problem.type != "Ready":
                     _say(f"Warning: {problem.message}")
-            kubeconfig, path = shlex.quote(str(plane.kubeconfig)), shlex.quote(str(kubectl.parent))
+            kubeconfig, path = shlex.quote(str(plane.kubeconfig)), shlex.quote(str(links))
             _say(
                 "Ready. In another terminal:\n"
                 f'  export KUBECONFIG={kubeconfig} PATH={path}:"$PATH"\n'
@@ -76,8 +97,8 @@ async def _run(folder: Path, namespace: str, node: str, port: int | None, agent_
             await asyncio.gather(*(child.keep_alive() for child in (*plane.children, *ours)))
 
 
-async def up(folder: Path, namespace: str, node: str, port: int | None, agent_args: Sequence[str]) -> None:
-    task = asyncio.create_task(_run(folder, namespace, node, port, agent_args))
+async def up(setup: Setup) -> None:
+    task = asyncio.create_task(_run(setup))
     for each in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(each, task.cancel)
     with suppress(asyncio.CancelledError):

@@ -6,13 +6,14 @@ because kopf says nothing of an object that was deleted during a gap in its watc
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
-from yarn_operator.api.base import API_VERSION, Json, Model, Resource
+from yarn_operator.api.base import Json, Model, Resource
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError
 from yarn_operator.support.waiting import until_set
 
@@ -21,6 +22,7 @@ R = TypeVar("R", bound=Resource)
 
 RELIST_SECONDS = 60
 RELIST_PAUSE_SECONDS = 2
+WATCH_LAG_SECONDS = 10
 
 
 class Cache(Generic[R]):
@@ -37,12 +39,25 @@ class Cache(Generic[R]):
         self._versions: dict[str, int] = {}  # also of objects that have left, so that late events cannot revive them
         self._listed_at = 0
         self._doubted = asyncio.Event()
+        self.listed = False  # the last LIST was answered
+        self._watched_up_to = 0
+        self._watch_behind_since: float | None = None
 
     def __iter__(self) -> Iterator[R]:
         return iter(list(self._objects.values()))
 
     def get(self, uid: str) -> R | None:
         return self._objects.get(uid)
+
+    @property
+    def watch_is_dead(self) -> bool:
+        """A LIST or a write has shown us a change, and the watch has brought nothing since."""
+        return time.monotonic() - (self._watch_behind_since or time.monotonic()) > WATCH_LAG_SECONDS
+
+    def watched(self, body: Json, deleted: bool) -> None:
+        self._watched_up_to = max(self._watched_up_to, int(body["metadata"]["resourceVersion"]))
+        self._watch_behind_since = None
+        self.observe(body, deleted)
 
     def observe(self, body: Json, deleted: bool = False) -> None:
         version = int(body["metadata"]["resourceVersion"])
@@ -57,6 +72,8 @@ class Cache(Generic[R]):
         if deleted or (self._where and body.get(self._where[0], {}).get(self._where[1]) != self._where[2]):
             self._objects.pop(uid, None)
         else:
+            if version > self._watched_up_to:
+                self._watch_behind_since = self._watch_behind_since or time.monotonic()
             try:
                 self._objects[uid] = self.kind.model_validate(body)
             except ValidationError as error:
@@ -81,7 +98,9 @@ class Cache(Generic[R]):
         for uid, body in listed.items():
             if uid not in self._objects or int(body["metadata"]["resourceVersion"]) != self._versions.get(uid):
                 self._store(body)
-        self._listed_at = listed_at
+        if all(self._versions[uid] <= self._watched_up_to for uid in self._objects):
+            self._watch_behind_since = None
+        self._listed_at, self.listed = listed_at, True
         self._on_change()
 
     async def keep_listed(self) -> None:
@@ -91,8 +110,12 @@ class Cache(Generic[R]):
                 await self.relist()
             except ApiError as error:
                 log.warning("%s", error)
+                self.listed = False
                 self.doubt()
             await asyncio.sleep(RELIST_PAUSE_SECONDS)
+
+    async def create(self, body: Json) -> None:
+        self.observe(await self._api.request("POST", self.kind.path(body["metadata"].get("namespace", "")), body))
 
     async def replace_status(self, current: R, status: Model) -> None:
         """Write the whole status, unless the object has changed since `current` was read."""
@@ -106,12 +129,7 @@ class Cache(Generic[R]):
 
     async def apply_status(self, current: R, part: Model, manager: str) -> None:
         """Write one manager's part of a status that has several writers."""
-        body = {
-            "apiVersion": API_VERSION,
-            "kind": self.kind.__name__,
-            "metadata": {"name": current.name},
-            "status": part.wire(),
-        }
+        body = self.kind.manifest(current.name) | {"status": part.wire()}
         async with self._rereading_if_stale(current):
             self.observe(await self._api.apply(f"{current.own_path}/status", body, manager))
 

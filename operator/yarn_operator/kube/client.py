@@ -1,5 +1,6 @@
 """Plain JSON to and from the API server, with the official client's credentials and connections."""
 
+import base64
 import json
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -14,9 +15,13 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from yarn_operator.api.base import Json
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.state_folder import write_private
 
 REQUEST_SECONDS = 30
+TOKEN_SECONDS = 20 * 365 * 86400
 UNREACHABLE = 0
+UNAUTHORIZED = 401
+FORBIDDEN = 403
 NOT_FOUND = 404
 CONFLICT = 409
 
@@ -68,10 +73,29 @@ class Api:
                 return None
             raise
 
+    async def lasting_token(self, namespace: str, account: str) -> str:
+        """It ends when its ServiceAccount is deleted."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        answer = await self.request("POST", path, {"spec": {"expirationSeconds": TOKEN_SECONDS}})
+        return str(answer["status"]["token"])
+
     async def apply(self, path: str, body: Json, manager: str) -> Json:
         """Server-side apply: the manager's fields become exactly these, and others' stay."""
         query = {"fieldManager": manager, "force": "true"}
         return await self.request("PATCH", path, body, query=query, content_type="application/apply-patch+yaml")
+
+
+def write_kubeconfig(file: Path, server: str, authority: bytes, user: str, credentials: Json) -> None:
+    cluster = {"server": server, "certificate-authority-data": base64.b64encode(authority).decode()}
+    content = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "yarn", "cluster": cluster}],
+        "users": [{"name": user, "user": credentials}],
+        "contexts": [{"name": "yarn", "context": {"cluster": "yarn", "user": user}}],
+        "current-context": "yarn",
+    }
+    write_private(file, yaml.safe_dump(content).encode())
 
 
 @asynccontextmanager

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
-from yarn_operator.api.base import API_VERSION, MAX_MESSAGE, Json, Resource, now
+from yarn_operator.api.base import MAX_MESSAGE, Json, Resource, now
 from yarn_operator.kube.client import Api, ApiError
 
 log = logging.getLogger(__name__)
@@ -15,18 +15,18 @@ PER_SECOND = 50
 
 
 class Events:
-    def __init__(self, api: Api, component: str) -> None:
+    def __init__(self, api: Api, component: str, host: str = "") -> None:
         self._api = api
-        self._component = component
+        self._source = {"component": component, "host": host}
         self._queue: asyncio.Queue[Json] = asyncio.Queue(BACKLOG)
 
     def record(self, about: Resource, reason: str, message: str, warning: bool = False) -> None:
         kind, namespace, time = type(about).__name__, about.metadata.namespace, now().isoformat()
         log.info("%s %s: %s: %s", kind, f"{namespace}/{about.name}".lstrip("/"), reason, message)
         event = {
-            "metadata": {"generateName": f"{about.name}-", "namespace": namespace or "default"},
+            "metadata": {"generateName": f"{about.name[:200]}-", "namespace": namespace or "default"},
             "involvedObject": {
-                "apiVersion": API_VERSION,
+                "apiVersion": about.api_version,
                 "kind": kind,
                 "namespace": namespace,
                 "name": about.name,
@@ -35,7 +35,7 @@ class Events:
             "type": "Warning" if warning else "Normal",
             "reason": reason,
             "message": message[:MAX_MESSAGE],
-            "source": {"component": self._component},
+            "source": self._source,
             "firstTimestamp": time,
             "lastTimestamp": time,
             "count": 1,

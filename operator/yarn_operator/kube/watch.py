@@ -40,7 +40,7 @@ def _feed(cache: Cache[Any], registry: kopf.OperatorRegistry, settings: kopf.Ope
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
         if event["type"] is None:  # kopf has listed afresh, so it may have missed deletions
             cache.doubt()
-        cache.observe(dict(event["object"]), deleted=event["type"] == "DELETED")
+        cache.watched(dict(event["object"]), deleted=event["type"] == "DELETED")
 
     group, _, version = cache.kind.api_version.rpartition("/")
     kopf.on.event(group, version, cache.kind.plural, id=cache.kind.plural, registry=registry)(on_event)

@@ -7,13 +7,14 @@ from yarn_operator.api.runtime_spec import (
     VolumeSpec,
     YarnRuntimeType,
 )
-from yarn_operator.plugins.base import AllocationRequest, Device, DevicePlugin, PluginError
+from yarn_operator.plugins.base import AllocationRequest, Device, DevicePlugin, DeviceUsage, PluginError
 
 __all__ = [
     "AllocationRequest",
     "Device",
     "DevicePlugin",
     "DeviceRuntimeSpec",
+    "DeviceUsage",
     "MountDeviceSpec",
     "MountVolumeSpec",
     "PluginError",

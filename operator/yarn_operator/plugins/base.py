@@ -42,6 +42,15 @@ class AllocationRequest:
     topology_policy: Literal["Pack", "Spread"] = "Pack"
 
 
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class DeviceUsage:
+    utilization: float | None = None
+    """How busy it is, in percent."""
+    memory_used: int | None = None
+    """In bytes, as is memory_total."""
+    memory_total: int | None = None
+
+
 class DevicePlugin(ABC):
     """Hooks are plain blocking functions. Each call runs in a thread of its own, under a time limit."""
 
@@ -67,6 +76,10 @@ class DevicePlugin(ABC):
 
     def get_node_attributes(self) -> Mapping[str, str]:
         """Facts about the node, such as a driver's version, to report under nm.yarn.io/."""
+        return {}
+
+    def get_usage(self, devices: Sequence[Device]) -> Mapping[str, DeviceUsage]:
+        """For `kubectl yarn top` and the metrics, by id. Called only when one of them asks."""
         return {}
 
     def get_links(self, devices: Sequence[Device]) -> Mapping[tuple[str, str], str]:

@@ -9,10 +9,11 @@ from pydantic import TypeAdapter
 from yarn_operator.api.names import RESOURCE_NAME, check_attributes
 from yarn_operator.api.quantity import is_device
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
-from yarn_operator.plugins.base import AllocationRequest, Device, DevicePlugin, PluginError
+from yarn_operator.plugins.base import AllocationRequest, Device, DevicePlugin, DeviceUsage, PluginError
 
 MAX_DEVICES = 1024
 _SPEC = TypeAdapter(DeviceRuntimeSpec)
+_USAGE = TypeAdapter(dict[str, DeviceUsage])
 
 
 def check_resource_name(name: object) -> None:
@@ -67,3 +68,7 @@ def spec(plugin: DevicePlugin, given: Sequence[Device], runtime: YarnRuntimeType
         raise PluginError(f"on_devices_allocated returned {answer!r}, which is not a DeviceRuntimeSpec")
     # Its fields may have been changed since it was made.
     return _SPEC.validate_python(dataclasses.asdict(answer) if answer else {})
+
+
+def usage(plugin: DevicePlugin, given: Sequence[Device]) -> dict[str, DeviceUsage]:
+    return _USAGE.validate_python(plugin.get_usage(list(given)))

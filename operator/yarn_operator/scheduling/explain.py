@@ -19,7 +19,11 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(names[:MAX_NAMES]) + (f" and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else "")
 
 
-def _misfit(room: Room, job: Job, partitions: Sequence[str], kept_for: dict[Room, str]) -> Misfit:
+def reserved_for(reservations: Iterable[Kept]) -> dict[Room, str]:
+    return {each.room: kept.request.name for kept in reservations if kept.keeps_nodes for each in kept.placements}
+
+
+def misfit(room: Room, job: Job, partitions: Sequence[str], kept_for: dict[Room, str]) -> Misfit:
     if room.partition not in partitions and not room.closed:
         wanted = f"partition {job.spec.partition}" if job.spec.partition else "the default partition"
         return Misfit("is", "are", f"not in {wanted}")
@@ -41,10 +45,10 @@ def no_room(cluster: Cluster, request: Request, partitions: Sequence[str], reser
 
     eligible = [room for room in rooms if room.partition in partitions]
     job = min(request.jobs, key=lambda job: sum(not isinstance(room.fit(job), Misfit) for room in eligible))
-    kept_for = {each.room: kept.request.name for kept in reservations if kept.keeps_nodes for each in kept.placements}
-    misfits = Counter(_misfit(room, job, partitions, kept_for) for room in rooms)
+    kept_for = reserved_for(reservations)
+    misfits = Counter(misfit(room, job, partitions, kept_for) for room in rooms)
     causes = sorted(misfits.items(), key=lambda cause: (-cause[1], cause[0].rest))
-    parts = [misfit.counted(count) for misfit, count in causes[:MAX_CAUSES]]
+    parts = [cause.counted(count) for cause, count in causes[:MAX_CAUSES]]
     if others := sum(count for _, count in causes[MAX_CAUSES:]):
         parts.append(f"{others} for other reasons")
     if len(request.jobs) > 1:

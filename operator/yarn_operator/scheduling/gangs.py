@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from yarn_operator.api.allocation import Phase
+from yarn_operator.api.application import RETRY_LABEL
 from yarn_operator.scheduling.decisions import Decision, Evict, Start, Wait
 from yarn_operator.scheduling.jobs import Job, Request
 
@@ -31,6 +32,8 @@ def review(name: str, members: Sequence[Job], waiting: Sequence[Job], taken_back
         return Review()
     # A member that has finished still counts, unless it belongs to an earlier use of the application.
     oldest = min(job.age[0] for job in unfinished)
+    tries = {job.allocation.metadata.labels.get(RETRY_LABEL) for job in unfinished}
+    members = [job for job in members if job.allocation.metadata.labels.get(RETRY_LABEL) in tries]
     done = sum(job.status.phase.finished and (job.status.completion_time or oldest) >= oldest for job in members)
     size = members[0].gang_size
     stopping = [job for job in unfinished if job.status.eviction or job.allocation.uid in taken_back]

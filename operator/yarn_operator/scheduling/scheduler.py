@@ -44,6 +44,7 @@ class Scheduler:
         self.decisions: dict[Job, Decision] = {}
         self.reserved: dict[Request, Kept] = {}
         self.preempting: dict[Request, Kept] = {}  # these count as placed already
+        self.turns: list[Request] = []  # in the order in which they were tried
         self._waiting_users: dict[tuple[Queue, str], set[str]] = defaultdict(set)
         self._refused: dict[object, Wait] = {}
         self._rooms = {room.name: room for room in rooms}
@@ -116,6 +117,7 @@ class Scheduler:
             self.cluster.add(placements)
 
     def _decide(self, request: Request) -> None:
+        self.turns.append(request)
         own = self.reserved.pop(request, None)
         if own_room := self.preempting.pop(request, None):
             self.cluster.add(own_room.placements, -1)
@@ -160,7 +162,7 @@ class Scheduler:
             and (own is None or kept.seniority < own.seniority or outranks(other, own, self._is_owed(other)))
         ]
 
-    def _partitions(self, request: Request) -> list[str]:
+    def partitions(self, request: Request) -> list[str]:
         can_give_back = not (request.queue.protected or any(job.is_hold for job in request.jobs))
         return [request.partition, *(self.cluster.lending if request.partition == "" and can_give_back else ())]
 
@@ -168,7 +170,7 @@ class Scheduler:
         unless_backfill = tuple(kept for kept in respected if not lets_backfill(kept, request, self.cluster.now))
         # Reserved room is used only where no other will do, even by those who may use it.
         ways = dict.fromkeys([tuple(self.reserved.values()), tuple(respected), unless_backfill])
-        for partition, honoured in product(self._partitions(request), ways):
+        for partition, honoured in product(self.partitions(request), ways):
             with keeping(honoured):
                 placements = self.cluster.find(request, partition)
             if placements:
@@ -224,7 +226,7 @@ class Scheduler:
         with keeping(respected):
             limit = over_limit(request, request.partition)
         with self.cluster.without(each for kept in self.preempting.values() for each in kept.placements):
-            wait = no_room(self.cluster, request, self._partitions(request), [*respected, *self.preempting.values()])
+            wait = no_room(self.cluster, request, self.partitions(request), [*respected, *self.preempting.values()])
         is_open = any(not room.closed for room in self.cluster.rooms_in(request.partition))
         if limit and is_open and wait.reason == "Unschedulable":
             wait = limit

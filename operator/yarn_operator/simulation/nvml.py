@@ -111,6 +111,10 @@ class SimulatedNvml:
             raise _error("GPU_IS_LOST" if index < len(gpus) else "INVALID_ARGUMENT")
         return self._handle(gpus[index].uuid)
 
+    def nvmlDeviceGetHandleByUUID(self, uuid: str) -> Any:
+        self._find(handle := self._handle(uuid))
+        return handle
+
     def nvmlDeviceGetUUID(self, handle: Any) -> str:
         return self._find(handle)[1].uuid
 
@@ -124,7 +128,13 @@ class SimulatedNvml:
     def nvmlDeviceGetMemoryInfo(self, handle: Any) -> Any:
         found = self._find(handle)[1]
         total = _sizes(found).memorySizeMB * 2**20 if isinstance(found, Slice) else to_amount(MEMORY, found.memory)
-        return pynvml.c_nvmlMemory_t(total=total, free=total)
+        used = 0 if isinstance(found, Slice) else min(total, to_amount(MEMORY, found.memory_used))
+        return pynvml.c_nvmlMemory_t(total=total, free=total - used, used=used)
+
+    def nvmlDeviceGetUtilizationRates(self, handle: Any) -> Any:
+        if self._gpu(handle).mig is not None:
+            raise _error("NOT_SUPPORTED")
+        return pynvml.c_nvmlUtilization_t(gpu=self._gpu(handle).utilization)
 
     def nvmlDeviceGetCudaComputeCapability(self, handle: Any) -> tuple[int, ...]:
         return tuple(map(int, self._gpu(handle).compute_capability.split(".")))

@@ -60,6 +60,8 @@ class Gpu(Settings):
     mig: list[Slice] | None = None
     processes: list[Process] = []
     xid: int | None = None
+    utilization: int = Field(default=0, ge=0, le=100)
+    memory_used: Quantity = 0
     ecc_errors: int = Field(default=0, ge=0)
     lost: bool = False
     needs_reset: bool = False

@@ -1,6 +1,6 @@
 """What every runtime has in common."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Protocol
@@ -15,6 +15,10 @@ NO_GPUS_FROM_RUNTIME = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 # Told that something started or ended, with its allocation's UID if it has one.
 Notify = Callable[[str | None], None]
+
+STDOUT = 1
+# Pieces of output, each with the number of its stream.
+Output = AsyncGenerator[tuple[int, bytes], None]
 
 
 class EngineAway(Exception):
@@ -57,6 +61,8 @@ class Runtime(Protocol):
 
     async def follow(self, notify: Notify) -> None:
         """Returns if the connection breaks."""
+
+    def logs(self, workload: Workload, follow: bool, tail: int | None) -> Output: ...
 
     async def stop(self, workload: Workload, grace_seconds: int | None = None) -> None:
         """Returns only once it has stopped. The grace period is its own unless one is given."""

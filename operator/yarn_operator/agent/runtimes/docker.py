@@ -7,16 +7,20 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from pathlib import Path
 
 import aiodocker
 import aiohttp
 
 from yarn_operator.agent.failure import LaunchError
+from yarn_operator.agent.host_files import OWN_FILES, HostFiles
 from yarn_operator.agent.ledger import Owner
 from yarn_operator.agent.policy import Permitted
 from yarn_operator.agent.runtimes import labels
-from yarn_operator.agent.runtimes.base import LIVE_STATES, EngineAway, Notify, Workload
+from yarn_operator.agent.runtimes.accounts import Accounts
+from yarn_operator.agent.runtimes.base import LIVE_STATES, EngineAway, Notify, Output, Workload
 from yarn_operator.agent.runtimes.docker_config import create_body
+from yarn_operator.agent.runtimes.docker_streams import container_logs
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.base import Json
 from yarn_operator.api.quantity import Amounts
@@ -46,9 +50,16 @@ async def talking(refusal: str | None = None, seconds: float | None = REQUEST_SE
 
 
 @asynccontextmanager
-async def connect_docker() -> AsyncIterator[aiodocker.Docker]:
+async def connect_docker(files: HostFiles = OWN_FILES) -> AsyncIterator[aiodocker.Docker]:
+    address, connector = os.environ.get("DOCKER_HOST") or DEFAULT_HOST, None
+    if address.startswith("unix:///"):
+        socket = Path(address.removeprefix("unix://"))
+        if files != OWN_FILES:
+            socket = files.here(files.resolve(socket))
+        # With no limit, or a hundred people who follow logs would keep us from Docker.
+        address, connector = "unix://localhost", aiohttp.UnixConnector(str(socket), limit=0)
     try:
-        client = aiodocker.Docker(os.environ.get("DOCKER_HOST") or DEFAULT_HOST)
+        client = aiodocker.Docker(address, connector)
     except ValueError as error:
         raise UserError(f"DOCKER_HOST should look like {DEFAULT_HOST}: {error}") from None
     async with client:
@@ -56,8 +67,10 @@ async def connect_docker() -> AsyncIterator[aiodocker.Docker]:
 
 
 class DockerRuntime:
-    def __init__(self, client: aiodocker.Docker, node: str) -> None:
+    def __init__(self, client: aiodocker.Docker, node: str, folder: Path, max_log_bytes: int = 0) -> None:
         self.client = client
+        self._accounts = Accounts(client, node, folder)
+        self._max_log_bytes = max_log_bytes
         self._node = node
         self._last_look: list[Workload] = []
 
@@ -122,6 +135,9 @@ class DockerRuntime:
                 async with talking():
                     await self.client.events.stop()
 
+    def logs(self, workload: Workload, follow: bool, tail: int | None) -> Output:
+        return container_logs(self.client, workload.id, follow, tail)
+
     async def create(
         self, owner: Owner, permitted: Permitted, amounts: Amounts, devices: list[DeviceRef], spec: DeviceRuntimeSpec
     ) -> str:
@@ -129,9 +145,10 @@ class DockerRuntime:
         async with talking("StartFailed"):
             image = await self.client.images.inspect(permitted.container.image)
             runtimes = (await self.client.system.info())["Runtimes"] if spec.container_runtime else ()
-            body = create_body(
-                permitted, amounts, spec, image, runtimes, labels.write(self._node, owner, devices, to_delete)
-            )
+            if permitted.person:
+                permitted = await self._accounts.add_to(permitted, permitted.person, image["Id"])
+            ours = labels.write(self._node, owner, devices, to_delete)
+            body = create_body(permitted, amounts, spec, image, runtimes, ours, self._max_log_bytes)
             return (await self.client.containers.create(body, name=labels.name_of(self._node, owner))).id
 
     async def create_volumes(self, spec: DeviceRuntimeSpec) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from yarn_operator.agent.environment import DOCKER_HOST_NAME
 from yarn_operator.agent.policy import Permitted
 from yarn_operator.agent.runtimes.base import NO_GPUS_FROM_RUNTIME
 from yarn_operator.api.base import Json
@@ -43,6 +44,11 @@ def _limits(amounts: Amounts) -> Json:
     return limits
 
 
+def _log_cap(max_bytes: int) -> Json:
+    halves = {"max-size": str(max_bytes // 2), "max-file": "2"}
+    return {"LogConfig": {"Type": "json-file", "Config": halves}} if max_bytes else {}
+
+
 def create_body(
     permitted: Permitted,
     amounts: Amounts,
@@ -50,6 +56,7 @@ def create_body(
     image: Json,
     installed_runtimes: Collection[str],
     labels: dict[str, str],
+    max_log_bytes: int,
 ) -> Json:
     container = permitted.container
     runtime = spec.container_runtime if spec.container_runtime in installed_runtimes else ""
@@ -72,6 +79,9 @@ def create_body(
         "WorkingDir": container.working_dir or "",
         "User": _user(container, (image.get("Config") or {}).get("User") or ""),
         "Env": [f"{name}={value}" for name, value in env.items()],
+        "OpenStdin": container.stdin,
+        "StdinOnce": container.stdin,
+        "Tty": container.tty,
         "Labels": labels,
         "StopTimeout": container.termination_grace_period_seconds,
         "ExposedPorts": {port: {} for port in published},
@@ -88,10 +98,12 @@ def create_body(
             "Mounts": mounts,
             "GroupAdd": [str(group) for group in permitted.groups],
             "NetworkMode": "host" if container.host_network else "default",
+            "ExtraHosts": [f"{DOCKER_HOST_NAME}:host-gateway"] if env.get("MASTER_ADDR") == DOCKER_HOST_NAME else [],
             "PortBindings": published,
             "ShmSize": to_amount(MEMORY, container.shm_size or 0),
             "CapDrop": ["MKNOD"],
             "SecurityOpt": ["no-new-privileges"],
             **_limits(amounts),
+            **_log_cap(max_log_bytes),
         },
     }

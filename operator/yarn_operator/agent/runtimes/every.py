@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
-from yarn_operator.agent.runtimes.base import EngineAway, Runtime, Workload
+from yarn_operator.agent.runtimes.base import EngineAway, Output, Runtime, Workload
 from yarn_operator.agent.runtimes.docker import DockerRuntime
 from yarn_operator.agent.runtimes.process import ProcessRuntime, why_unavailable
 from yarn_operator.api.runtime_spec import YarnRuntimeType
@@ -46,6 +46,9 @@ class Runtimes:
         if kind is YarnRuntimeType.DEFAULT:
             return await self.process.workloads_of(uid)
         return await self._from_each(lambda runtime: runtime.workloads_of(uid))
+
+    def logs(self, workload: Workload, follow: bool = False, tail: int | None = None) -> Output:
+        return self.by_type[workload.runtime].logs(workload, follow, tail)
 
     async def stop(self, workload: Workload, grace_seconds: int | None = None) -> None:
         await self.by_type[workload.runtime].stop(workload, grace_seconds)

@@ -1,25 +1,30 @@
 """Gets a container's image in the background, so that its allocation can be deleted or suspended meanwhile."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import aiodocker
 
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.runtimes.base import EngineAway
 from yarn_operator.agent.runtimes.docker import NOT_FOUND, talking
+from yarn_operator.agent.secrets import with_registry
 from yarn_operator.api.container import Container
 
 RETRY_PAUSES = (1, 4)
 STALL_SECONDS = 600
 FAILED = "ImagePullFailed"
+Logins = Callable[[], Awaitable[list[dict[str, str]]]]
 
 
 class ImagePull:
-    def __init__(self, client: aiodocker.Docker, container: Container, on_done: Callable[[], None]) -> None:
+    def __init__(
+        self, client: aiodocker.Docker, container: Container, logins: Logins, on_done: Callable[[], None]
+    ) -> None:
         self.progress: str | None = None
         self._client = client
         self._image = container.image
+        self._logins = logins
         self._policy = container.image_pull_policy
         self.task = asyncio.create_task(self._ensure())
         self.task.add_done_callback(lambda _: on_done())
@@ -39,21 +44,24 @@ class ImagePull:
             return
         if self._policy == "Never":
             raise LaunchError(FAILED, f"image {self._image} is not on the node, and imagePullPolicy is Never")
-        for pause in (*RETRY_PAUSES, None):
-            try:
-                await self._pull()
-                return
-            except LaunchError as error:
-                self.progress = f"cannot pull {self._image}: {error}"
-                if pause is None:
-                    raise LaunchError(FAILED, self.progress) from None
-                await asyncio.sleep(pause)
+        logins = await self._logins()
+        for pause in (0, *RETRY_PAUSES):
+            await asyncio.sleep(pause)
+            for login in logins or [{}]:
+                try:
+                    await self._pull(login)
+                    return
+                except LaunchError as error:
+                    self.progress = f"cannot pull {self._image}: {error}"
+                    for hidden in filter(None, (login.get("password"), login.get("identitytoken"))):
+                        self.progress = self.progress.replace(hidden, "***")  # a registry's answer may quote it
+        raise LaunchError(FAILED, self.progress or "")
 
-    async def _pull(self) -> None:
+    async def _pull(self, login: dict[str, str]) -> None:
         self.progress = f"pulling {self._image}"
         layers: dict[str, tuple[int, int]] = {}
         async with talking(FAILED, seconds=None):
-            steps = self._client.images.pull(self._image, stream=True)
+            steps = self._client.images.pull(with_registry(self._image), auth=login or None, stream=True)
             try:
                 while step := await asyncio.wait_for(anext(steps, None), STALL_SECONDS):
                     detail = step.get("progressDetail") or {}

@@ -10,12 +10,14 @@ import sys
 import time
 from collections.abc import Collection
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.ledger import Owner
 from yarn_operator.agent.policy import Permitted
-from yarn_operator.agent.runtimes.base import EngineAway, Notify, Workload
+from yarn_operator.agent.runtimes.base import EngineAway, Notify, Output, Workload
+from yarn_operator.agent.runtimes.log_files import file_logs, trim
 from yarn_operator.agent.runtimes.process_config import oci_config
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.base import Model
@@ -67,8 +69,9 @@ def _modified(path: Path) -> datetime:
 
 
 class ProcessRuntime:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_log_bytes: int = 0) -> None:
         self._folder = folder
+        self._max_log_bytes = max_log_bytes
         self._runc = [_find_tool() or "runc", "--root", "/run/yarn-operator/runc"]
         self._cleaned_up: set[str] = set()
 
@@ -136,7 +139,13 @@ class ProcessRuntime:
             for uid in live ^ was_live:
                 notify(uid)
             was_live = live
+            for bundle in self._bundles():
+                trim(bundle / "output", self._max_log_bytes)
             await asyncio.sleep(WATCH_SECONDS)
+
+    def logs(self, workload: Workload, follow: bool, tail: int | None) -> Output:
+        bundle = self._folder / workload.id
+        return file_logs(bundle / "output", tail, partial(self._is_live, bundle) if follow else None)
 
     async def run(
         self,

@@ -63,6 +63,8 @@ def oci_config(
 ) -> Json:
     container = permitted.container
     env = {"PATH": DEFAULT_PATH, "HOME": "/"}
+    if person := permitted.person:
+        env |= {"HOME": person.home or "/tmp", "USER": person.name}
     with suppress(KeyError):
         account = pwd.getpwuid(container.run_as_user or 0)
         env |= {"HOME": account.pw_dir, "USER": account.pw_name}

@@ -1,7 +1,9 @@
 """Finds the driver's files. No image can carry them, as they must match the kernel module's version."""
 
+import ctypes
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from yarn_operator.plugins import MountVolumeSpec, PluginError
@@ -52,6 +54,14 @@ def _library(name: str, version: str, folders: Sequence[Path]) -> dict[str, Path
 
 def _folders(root: Path, extra_library_dirs: Sequence[str]) -> list[Path]:
     return [root / each.lstrip("/") for each in (*extra_library_dirs, *HOST_LIBRARY_DIRS)]
+
+
+def load_nvml(root: Path, extra_library_dirs: Sequence[str]) -> None:
+    """In a Pod the loader does not search the host's folders. Once it is loaded by path, pynvml finds it by name."""
+    for folder in _folders(root, extra_library_dirs) if root != Path("/") else ():
+        with suppress(OSError):
+            ctypes.CDLL(str(folder / "libnvidia-ml.so.1"))
+            return
 
 
 def find_libcuda(root: Path, version: str, extra_library_dirs: Sequence[str]) -> Path:

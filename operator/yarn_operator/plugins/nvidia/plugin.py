@@ -17,13 +17,14 @@ from yarn_operator.plugins import (
     Device,
     DevicePlugin,
     DeviceRuntimeSpec,
+    DeviceUsage,
     MountDeviceSpec,
     PluginError,
     YarnRuntimeType,
 )
 from yarn_operator.plugins.nvidia import kernel, topology
 from yarn_operator.plugins.nvidia.discovery import SHARED, Discovery
-from yarn_operator.plugins.nvidia.driver_files import driver_mounts, find_libcuda
+from yarn_operator.plugins.nvidia.driver_files import driver_mounts, find_libcuda, load_nvml
 from yarn_operator.plugins.nvidia.health import HARMLESS_XIDS
 from yarn_operator.plugins.nvidia.links import read_links
 from yarn_operator.plugins.nvidia.nvml import Nvml, optional
@@ -60,6 +61,8 @@ class NvidiaPlugin(DevicePlugin):
     def get_devices(self) -> list[Device]:
         try:
             if self._discovery is None:
+                if self._nvml is pynvml:
+                    load_nvml(self._root, self._library_dirs)
                 self._nvml.nvmlInit()
                 self._discovery = self._start_discovery()
             devices = self._discovery.scan()
@@ -90,6 +93,19 @@ class NvidiaPlugin(DevicePlugin):
         if cuda := optional(self._nvml.nvmlSystemGetCudaDriverVersion):
             attributes["cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}"
         return attributes
+
+    def get_usage(self, devices: Sequence[Device]) -> dict[str, DeviceUsage]:
+        """Each share shows its whole GPU's figures. NVML has no utilisation for a MIG slice."""
+        nvml, found = self._nvml, {}
+        for device in devices:
+            with suppress(pynvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByUUID(whole_device(device.id))
+                rates = optional(nvml.nvmlDeviceGetUtilizationRates, handle)
+                memory = optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+                found[device.id] = DeviceUsage(
+                    rates.gpu if rates else None, *((memory.used, memory.total) if memory else ())
+                )
+        return found
 
     def _links(self, devices: Sequence[Device]) -> list[list[str]]:
         if self._discovery is None:

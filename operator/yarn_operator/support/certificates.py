@@ -1,6 +1,7 @@
 """A certificate authority kept in a private folder."""
 
 import ipaddress
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,6 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from yarn_operator.support.state_folder import write_private
 
 LIFETIME = timedelta(days=20 * 365)
-LOOPBACK = "127.0.0.1"
 
 
 class KeyPair(NamedTuple):
@@ -38,6 +38,13 @@ def _name(common_name: str, group: str | None = None) -> x509.Name:
     return x509.Name([*groups, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
+def _host(name: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(name))
+    except ValueError:
+        return x509.DNSName(name)
+
+
 class Authority:
     def __init__(self, folder: Path, name: str) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -49,12 +56,12 @@ class Authority:
             signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
             self._sign(self.certificate, self._name, self._key, x509.BasicConstraints(True, 0), signs_certificates)
 
-    def issue(self, name: str, group: str | None = None, serves: bool = False) -> KeyPair:
-        """A client's certificate, which may also serve on loopback."""
+    def issue(self, name: str, group: str | None = None, serves: Collection[str] = ()) -> KeyPair:
+        """A client's certificate, which may also serve under these names and addresses."""
         pair = KeyPair(self._folder / f"{name}.crt", self._folder / f"{name}.key")
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if serves else [])]
-        hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address(LOOPBACK))])
-        extensions = [x509.ExtendedKeyUsage(uses), *([hosts] if serves else [])]
+        hosts = [x509.SubjectAlternativeName(map(_host, serves))] if serves else []
+        extensions = [x509.ExtendedKeyUsage(uses), *hosts]
         self._sign(pair.certificate, _name(name, group), private_key(pair.key), *extensions)
         return pair
 

@@ -1,0 +1,44 @@
+"""Swaps an invitation for this host's own credential, which stays in the agent's state folder."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from yarn_operator.api.invitation import Invitation
+from yarn_operator.api.rights import HOSTS_NAMESPACE
+from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, UNAUTHORIZED, ApiError, connect, write_kubeconfig
+from yarn_operator.support.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def read_invitation(text: str) -> Invitation:
+    try:
+        return Invitation.decode(text)
+    except ValueError:
+        raise UserError("--join needs the whole invitation that `kubectl yarn add-host` printed") from None
+
+
+async def join(invitation: Invitation, kubeconfig: Path) -> None:
+    """The same command works again after a restart: the kubeconfig's user is named for the invitation."""
+    token_id, authority = invitation.token.partition(".")[0], invitation.authority.encode()
+    user = f"{invitation.node}-by-{token_id}"
+    if kubeconfig.exists() and user in kubeconfig.read_text():
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        write_kubeconfig(
+            invited := Path(scratch, "config"), invitation.server, authority, user, {"token": invitation.token}
+        )
+        async with connect(invited) as api:
+            try:
+                token = await api.lasting_token(HOSTS_NAMESPACE, invitation.node)
+            except ApiError as error:
+                if error.status not in (UNAUTHORIZED, FORBIDDEN, NOT_FOUND):
+                    raise UserError(str(error)) from None
+                advice = f"get another with `kubectl yarn add-host {invitation.node}`"
+                raise UserError(f"this invitation has expired, or was used or withdrawn: {advice}") from None
+            write_kubeconfig(kubeconfig, invitation.server, authority, user, {"token": token})
+            with suppress(ApiError):  # then it lasts until it expires
+                await api.request("DELETE", f"/api/v1/namespaces/kube-system/secrets/bootstrap-token-{token_id}")
+    log.info("Joined %s as %s", invitation.server, invitation.node)

@@ -1,0 +1,48 @@
+"""The systemd units of `up` and `agent`."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from yarn_operator.support.errors import UserError
+
+UNITS = Path("/etc/systemd/system")
+PASSED_ON = ("DOCKER_HOST", "KUBECONFIG", "PYTHONPATH", "XDG_CACHE_HOME")
+
+
+def _quoted(word: str) -> str:
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
+
+
+def unit(command: str, flags: Sequence[str], env: Mapping[str, str] = os.environ) -> str:
+    words = [sys.executable, "-P", "-m", "yarn_operator", command, *flags]
+    variables = "".join(f"Environment={_quoted(f'{name}={env[name]}')}\n" for name in PASSED_ON if env.get(name))
+    return f"""[Unit]
+Description=yarn-operator {command}
+Wants=network-online.target
+After=network-online.target docker.service
+
+[Service]
+ExecStart={" ".join(_quoted(word).replace("$", "$$") for word in words)}
+User={os.geteuid()}
+{variables}Restart=always
+RestartSec=5
+# Host processes outlive the agent, and `up` stops its own children in order.
+KillMode=process
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def install(command: str, flags: Sequence[str]) -> None:
+    name = f"yarn-operator-{command}.service"
+    if os.geteuid() != 0 or not Path("/run/systemd/system").exists():
+        raise UserError("--install needs root and a running systemd; --print-unit shows the unit instead")
+    (UNITS / name).write_text(unit(command, flags))
+    for step in (["daemon-reload"], ["enable", name], ["restart", name]):
+        if subprocess.run(["systemctl", *step]).returncode:
+            raise UserError(f"`systemctl {' '.join(step)}` failed")
+    print(f"Started {name}. Follow it with `journalctl -fu {name}`.")

@@ -1,0 +1,86 @@
+"""Adds what is used to the daily totals. A record is written only when use changes, or when its day ends."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, time, timedelta
+from typing import NamedTuple
+
+from yarn_operator.api.allocation import DeviceAllocation
+from yarn_operator.api.quantity import CPU, MEMORY
+from yarn_operator.api.usage import UsageEntry, UsageStatus, YarnUsage
+
+UNITS = {CPU: 1000, MEMORY: 2**30}
+NEVER = datetime.max.replace(tzinfo=UTC)
+Key = tuple[str, str, str, str]  # the user, the queue, the resource and the model
+
+
+class Step(NamedTuple):
+    day: str
+    status: UsageStatus
+
+
+class _Span(NamedTuple):
+    key: Key
+    amount: float
+    start: datetime
+    end: datetime
+
+
+def _spans(allocations: Iterable[DeviceAllocation], since: datetime | None) -> Iterable[_Span]:
+    for each in allocations:
+        status = each.status
+        if status.start_time and (since is None or (status.completion_time or NEVER) > since):
+            for resource, amount in each.amounts.items():
+                key = each.metadata.namespace, status.queue or "", resource, (status.pools or {}).get(resource, "")
+                yield _Span(key, amount / UNITS.get(resource, 1), status.start_time, status.completion_time or NEVER)
+
+
+def _held(spans: Iterable[_Span], moment: datetime) -> dict[Key, float]:
+    held: dict[Key, float] = defaultdict(float)
+    for span in spans:
+        if span.start <= moment < span.end:
+            held[span.key] += span.amount
+    return {key: round(amount, 6) for key, amount in held.items()}
+
+
+def _key(entry: UsageEntry) -> Key:
+    return entry.user, entry.queue, entry.resource, entry.model
+
+
+def end_of_day(moment: datetime) -> datetime:
+    return datetime.combine(moment.astimezone(UTC).date() + timedelta(days=1), time(), UTC)
+
+
+def next_step(records: Sequence[YarnUsage], allocations: Iterable[DeviceAllocation], now: datetime) -> Step | None:
+    """The one write that brings the totals nearer to now. Each covers a part of one day."""
+    last = max(records, key=lambda each: (each.status.accounted_until is not None, each.name), default=None)
+    since, entries = (last.status.accounted_until, last.status.entries) if last else (None, [])
+    spans, was_held = list(_spans(allocations, since)), {_key(each): each.held for each in entries if each.held}
+    if since is None or not was_held:  # days on which nothing ran get no record
+        if not spans:
+            return None
+        first = min(span.start for span in spans)
+        since = max(since or first, first)
+    until, day = min(now, end_of_day(since)), since.astimezone(UTC).date().isoformat()
+    if until < since:
+        return None
+    # What was deleted or requeued has left no times behind, so it counts until we noticed.
+    still_seen, held = _held(spans, since), _held(spans, until)
+    gone = {key: amount - still_seen.get(key, 0) for key, amount in was_held.items() if amount > still_seen.get(key, 0)}
+    if until < now:
+        held |= {key: held.get(key, 0) + amount for key, amount in gone.items()}
+    elif held == was_held and not any(since < at <= until for span in spans for at in (span.start, span.end)):
+        return None
+
+    seconds: dict[Key, float] = defaultdict(float)
+    seconds |= {_key(each): each.seconds for each in entries if last and last.name == day}
+    for span in (*spans, *(_Span(key, amount, since, until) for key, amount in gone.items())):
+        seconds[span.key] += span.amount * max(0, (min(span.end, until) - max(span.start, since)).total_seconds())
+    totals = [
+        UsageEntry(
+            user=key[0], queue=key[1], resource=key[2], model=key[3], seconds=round(spent, 3), held=held.get(key, 0)
+        )
+        for key, spent in sorted(seconds.items())
+        if spent or held.get(key)
+    ]
+    return Step(day, UsageStatus(accounted_until=until, entries=totals))
