@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: yarn-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "yarn-operator.labels" . | nindent 4 }}
+data:
+  config.yaml: |
+    {{- toYaml (default dict .Values.agent.config) | nindent 4 }}
+  {{- with .Values.agent.pluginFiles }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}

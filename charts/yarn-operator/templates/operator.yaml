@@ -1,0 +1,53 @@
+{{- $operator := .Values.operator -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: yarn-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "yarn-operator.labels" . | nindent 4 }}
+spec:
+  replicas: {{ $operator.replicas }}
+  selector:
+    matchLabels: {{- include "yarn-operator.selector" "operator" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "yarn-operator.selector" "operator" | nindent 8 }}
+      annotations: {{- toYaml (default dict $operator.podAnnotations) | nindent 8 }}
+    spec:
+      serviceAccountName: yarn-operator
+      {{- include "yarn-operator.podSettings" (list . $operator) | nindent 6 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "yarn-operator.selector" "operator" | nindent 14 }}
+          matchLabelKeys: [pod-template-hash]
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          {{- include "yarn-operator.image" (list . dict) | nindent 10 }}
+          args:
+            - operator
+            - --namespace={{ .Release.Namespace }}
+            - --address=$(POD_IP)
+            - --metrics-port={{ $operator.metricsPort }}
+            - --leader-seconds={{ $operator.leaderSeconds }}
+            - --silent-seconds={{ $operator.silentSeconds }}
+            - --lost-seconds={{ $operator.lostSeconds }}
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: metrics, containerPort: {{ $operator.metricsPort }}}
+          {{- include "yarn-operator.probes" . | nindent 10 }}
+          resources: {{- toYaml $operator.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
