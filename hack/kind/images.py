@@ -53,7 +53,8 @@ def _base_image() -> str:
 
 
 def _product_image() -> str:
-    run("docker", "build", f"--build-arg=BASE={GIVEN_BASE_IMAGE or _base_image()}", f"--tag={PRODUCT_IMAGE}", ROOT)
+    base = GIVEN_BASE_IMAGE or _base_image()
+    run("docker", "build", "--force-rm", f"--build-arg=BASE={base}", f"--tag={PRODUCT_IMAGE}", ROOT)
     return PRODUCT_IMAGE
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import subprocess
 
 import yaml
@@ -59,10 +58,18 @@ class KindLab(Lab):
     def kubectl(self, *arguments, **keywords):
         return super().kubectl(f"--context={self.cluster.context}", *arguments, **keywords)
 
+    def yarn(self, verb, *arguments):
+        """The output of `kubectl yarn`, which takes flags only after its own name."""
+        return self._output(
+            "kubectl", "yarn", verb, f"--context={self.cluster.context}", "-n", self.namespace, *arguments
+        )
+
     def helm(self, *arguments):
-        command = [helm(), f"--kube-context={self.cluster.context}", HOME, *arguments]
+        return self._output(helm(), f"--kube-context={self.cluster.context}", HOME, *arguments)
+
+    def _output(self, *command):
         env = {name: value for name, value in self.env.items() if not name.startswith("HELM_")}
-        env["KUBECACHEDIR"] = os.fspath(self.cluster.kubeconfig.with_name("cache"))
+        env["KUBECACHEDIR"] = str(self.cluster.kubeconfig.with_name("cache"))
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -7,7 +7,7 @@ import yaml
 
 from image import IMAGE
 from tests.e2e.kind_lab import HOME, PROFILE
-from tests.integration.lab import device_ids, docker, finish, inspect, shell_in, until
+from tests.integration.lab import SERVE, device_ids, docker, finish, inspect, shell_in, until
 from tests.support import ROOT
 from yarn_operator.simulation.profile import find_profile
 
@@ -78,6 +78,12 @@ def test_each_node_runs_a_container_that_can_open_its_gpu(lab):
         (own,) = expected_nodes(status)
         assert nodes_in(shell_in(status, "ls /dev/nvidia*")) == {own}
         assert "No such device or address" in shell_in(status, f"cat {own}")  # past the cgroup; no driver is there
+
+
+def test_kubectl_yarn_reaches_the_agents_port(lab):
+    lab.run("job", script=f"echo hello; {SERVE}")
+    assert lab.yarn("logs", "job") == "hello\n"
+    assert lab.yarn("exec", "job", "--", "ls", "/tmp") == "up\n"
 
 
 def test_a_plugin_from_the_values_gives_out_its_devices(lab):

@@ -60,6 +60,15 @@ def test_an_upgrade_replaces_every_pod_and_restarts_no_job(lab, restores_release
         lab.wait(name, "Succeeded")
 
 
+def test_with_no_simulation_and_no_config_the_agents_offer_the_real_host(lab, restores_release):
+    lab.release("--set=agent.simulate=", "--set=agent.config=null")
+    lab.wait_for_release()
+    for node in lab.nodes:
+        until(lambda node=node: "nm.yarn.io/simulated" not in lab.node(node)["attributes"])
+        assert lab.node(node)["capability"].keys() == {"cpu", "memory"}
+    lab.run("job", {"cpu": "100m"})
+
+
 @pytest.mark.parametrize("end", ["deleted", "killed"])
 def test_binding_resumes_within_20_seconds_of_the_leaders_end(lab, end):
     def leading_pod():
