@@ -28,15 +28,19 @@ from yarn_operator.kubectl.usage import first_day, totals
 GPU = "nvidia.com/gpu"
 # Not pydantic: typer itself imports that to read a command's arguments.
 HEAVY = {"aiohttp", "asyncio", "kopf", "kubernetes", "rich", "yaml", "yarn_operator.api"}
+KUBECTL = """echo "$@" >>"$HOME/calls"
+case "$*" in */"$MISSING") echo "Error from server (NotFound): no" >&2; exit 1; esac
+cat "$HOME/answer"
+"""
 
 
 class Program:
-    """Its kubectl notes its arguments, and gives one answer to everything."""
+    """Its kubectl notes its arguments, and gives one answer to everything but a path that ends in $MISSING."""
 
     def __init__(self, folder):
         self.folder = folder
         self.env = {"PATH": f"{folder}{os.pathsep}/bin", "HOME": str(folder), "LANG": "C.UTF-8"}
-        write_script(folder / "kubectl", 'echo "$@" >>"$HOME/calls"; cat "$HOME/answer"')
+        write_script(folder / "kubectl", KUBECTL)
         self.answer(items=[])
 
     def answer(self, **document):
@@ -140,6 +144,27 @@ def test_a_mistake_is_named_before_anything_is_sent(program, line, words):
     assert words in done.stderr
     assert "Traceback" not in done.stderr
     assert not (program.folder / "calls").exists()
+
+
+def test_a_pods_allocation_is_found_by_the_pods_name(program):
+    program.env["MISSING"] = "trainer"
+    metadata = {"name": "pod-trainer-1a2b", "ownerReferences": [{"kind": "Pod", "name": "trainer"}]}
+    program.answer(items=[{"metadata": metadata, "spec": {"runtime": "pod"}, "status": {"phase": "Allocated"}}])
+    assert program.run("why -n ann trainer").stdout == "pod-trainer-1a2b is Allocated\n"
+    assert "use `kubectl logs trainer`" in program.run("logs -n ann trainer").stderr
+
+
+def test_why_says_when_no_operator_answers(program):
+    program.answer(metadata={"name": "job"})
+    done = program.run("why -n ann job", before="from yarn_operator.kubectl import why; why.ANSWER_SECONDS = 0.1")
+    assert (done.returncode, done.stdout) == (1, "job is Pending\n")
+    assert "no operator answered" in done.stderr
+
+
+def test_add_host_changes_nothing_on_a_cluster_that_up_did_not_make(program):
+    program.env["MISSING"] = "yarn-hosts"
+    assert "a cluster of `yarn-operator up`" in program.run("add-host gpu-2").stderr
+    assert program.calls() == ["get --raw /api/v1/namespaces/yarn-hosts"]
 
 
 def test_it_says_when_kubectl_is_missing(program):

@@ -71,12 +71,12 @@ class _Attendant:
 def attend(cluster: Cluster, body: Json, remove: bool) -> int:
     """Creates the allocation, and returns its exit code."""
     created = cluster.create(path("deviceallocations", cluster.namespace), body)
-    name = created["metadata"]["name"]
+    name, uid = created["metadata"]["name"], created["metadata"]["uid"]
     try:
         return _Attendant(cluster, created).exit_code()
     except KeyboardInterrupt:
         remove = True
         raise
     finally:
-        if remove and cluster.delete(path("deviceallocations", cluster.namespace, name)):
+        if remove and cluster.delete(path("deviceallocations", cluster.namespace, name), uid):
             say(f"{name} deleted")

@@ -126,12 +126,12 @@ class Cluster:
         kind = "json" if isinstance(change, list) else "merge"
         return self._json("patch", f"--type={kind}", "-o=json", "-p", json.dumps(change), "--", resource, name)
 
-    def delete(self, path: str) -> bool:
-        """Whether it was there."""
+    def delete(self, path: str, uid: str | None = None) -> bool:
+        """Whether it was there. Given a uid, it spares a newer object of the same name."""
         try:
-            self.kubectl("delete", "--raw", path)
+            self.kubectl("delete", "--raw", path, "-f", "-", body={"preconditions": {"uid": uid}})
         except KubectlError as error:
-            if error.reason != "NotFound":
+            if error.reason not in ("NotFound", "Conflict"):
                 raise
             return False
         return True

@@ -32,8 +32,14 @@ def _cell(node: Json, device: Json, colours: dict[str, str], width: int) -> tupl
     return label, bar
 
 
+def _kind(device: Json) -> str:
+    """A Vector Engine's model is a bare number."""
+    model = device.get("model") or ""
+    return f"{device['resource']} model {model}" if model.isdecimal() else model or device["resource"]
+
+
 def _heading(node: Json) -> Text:
-    models = Counter(each.get("model") or each["resource"] for each in node["devices"])
+    models = Counter(map(_kind, node["devices"]))
     heading = Text.assemble((node["name"], "bold"), "  ")
     heading.append(plain(", ".join(f"{count} x {model}" for model, count in models.items())), "grey62")
     if node["simulated"]:

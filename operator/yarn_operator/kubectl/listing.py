@@ -93,7 +93,8 @@ def queues(context: typer.Context, output: Output = None) -> None:
 
 def _app_row(item: Json, members: list[Json]) -> Json:
     spec, status = item.get("spec", {}), item.get("status", {})
-    phases = [each.get("status", {}).get("phase", "Pending") for each in members]
+    statuses = [each.get("status", {}) for each in members]
+    phases = [each.get("phase", "Pending") for each in statuses]
     running = sum(phase in ("Scheduled", "Allocated", "Running") for phase in phases)
     succeeded, failed = phases.count("Succeeded"), phases.count("Failed")
     if "template" in spec:  # its finished members may be gone
@@ -109,7 +110,7 @@ def _app_row(item: Json, members: list[Json]) -> Json:
         "NAMESPACE": item["metadata"]["namespace"],
         "NAME": item["metadata"]["name"],
         "KIND": kind,
-        "QUEUE": status.get("queue"),
+        "QUEUE": next((each["queue"] for each in (status, *statuses) if "queue" in each), None),
         "STATE": state,
         "RUNNING": running,
         "PENDING": phases.count("Pending"),
@@ -117,7 +118,7 @@ def _app_row(item: Json, members: list[Json]) -> Json:
         "FAILED": failed,
         "USED": summary(used),
         "AGE": age(item),
-        "NODES": ",".join(sorted({each.get("status", {}).get("nodeName", "") for each in members} - {""})),
+        "NODES": ",".join(sorted({each["nodeName"] for each in statuses if "nodeName" in each})),
         "MESSAGE": status.get("message") or condition(item, "Scheduled").get("message"),
     }
 

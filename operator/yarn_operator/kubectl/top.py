@@ -62,6 +62,7 @@ def _row(node: Json, device: Json) -> Json:
         "UTIL": utilization,
         "MEMORY": memory,
         "HOLDER": device.get("holder"),
+        "NODE-STATE": node["state"],
     }
 
 
@@ -74,7 +75,7 @@ def top(
     nodes = survey(context.obj)
     if output or not sys.stdout.isatty():
         rows = [_row(node, device) for node in nodes for device in node["devices"] or [{}]]
-        print_list(nodes, rows, output, wide=("RESOURCE",))
+        print_list(nodes, rows, output, wide=("NODE-STATE",))
         return
     from rich.console import Console
     from rich.live import Live
