@@ -1,0 +1,97 @@
+"""Finds what the run did that would excuse the end of an attempt. The product's own reasons are not taken on trust."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import inf
+
+from fault_run.history import FAIL_GPU, Fault, History, Json
+
+# The operator counts silence from the last renewal before a fault to the first one after it.
+HEARTBEAT_SLACK_SECONDS = 2
+ACTIVE = ("Scheduled", "Running")
+
+
+@dataclass
+class Attempt:
+    job: str
+    number: int
+    node: str
+    first: int  # indexes into the history's changes
+    last: int
+    start: float
+    end: float = inf
+    requeued: bool = False
+    eviction: Json | None = None
+    evicted: int = 0
+
+
+class Causes:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.attempts: dict[tuple[str, int], Attempt] = {}
+        self._started = {(it.job, it.attempt): it for it in history.containers.values() if it.times("start")}
+        self._unfinished: list[dict[str, Json]] = []  # the statuses after each change
+        bound: dict[str, Attempt] = {}
+        for index, change in enumerate(history.changes):
+            name, status = change.name, change.status
+            number, phase = status.get("attempt", 1), status.get("phase", "Pending") if change.version else "Deleted"
+            others = {job: it for job, it in (self._unfinished or [{}])[-1].items() if job != name}
+            self._unfinished.append(others | ({name: status} if phase in ("Pending", *ACTIVE) else {}))
+            if phase in ACTIVE:
+                if name not in bound:
+                    attempt = Attempt(name, number, status["nodeName"], index, len(history.changes), change.seen_at)
+                    bound[name] = self.attempts[name, number] = attempt
+                if "eviction" in status and not bound[name].eviction:
+                    bound[name].eviction, bound[name].evicted = status["eviction"], index
+            elif ended := bound.pop(name, None):
+                ended.last, ended.end, ended.requeued = index, change.seen_at, number > ended.number
+
+    def of(self, job: str, number: int, before: float = inf) -> str | None:
+        if not (attempt := self.attempts.get((job, number))):
+            return None
+        return self._own(attempt, before) or ("a broken gang" if self._gang_broke(attempt, before) else None)
+
+    def faults_during(self, attempt: Attempt, before: float = inf) -> list[Fault]:
+        on_node = (each for each in self._history.faults if each.target == attempt.node)
+        return [each for each in on_node if each.start <= min(before, attempt.end) and attempt.start <= each.end]
+
+    def ran(self, attempt: Attempt) -> bool:
+        return (attempt.job, attempt.number) in self._started
+
+    def _own(self, attempt: Attempt, before: float) -> str | None:
+        if self._was_preempted(attempt):
+            return "a preemption"
+        container = self._started.get((attempt.job, attempt.number))
+        for fault in self.faults_during(attempt, before):
+            if fault.kind == FAIL_GPU and container and fault.device in (container.devices or ()):
+                return "a failed GPU"
+            if min(fault.silent_seconds, before - fault.start) + HEARTBEAT_SLACK_SECONDS >= self._history.lost_seconds:
+                return "a lost node"
+            if attempt.requeued and not container:
+                return "a launch that a fault held up"
+        return None
+
+    def _gang_broke(self, attempt: Attempt, before: float) -> bool:
+        jobs = self._history.jobs
+        if (attempt.eviction or {}).get("reason") != "GangBroken" or not jobs[attempt.job].gang:
+            return False
+        gang = (each for each in self.attempts.values() if jobs[each.job].gang == jobs[attempt.job].gang)
+        return any(self._own(it, before) for it in gang if it.first <= attempt.evicted and attempt.first <= it.last)
+
+    def _was_preempted(self, attempt: Attempt) -> bool:
+        """While it was bound, its queue was over its guarantee and the preemptor waited within another's."""
+        jobs, guarantees = self._history.jobs, self._history.guarantees
+        name = (attempt.eviction or {}).get("for", "").partition("/")[2]
+        if name not in jobs or jobs[name].queue == jobs[attempt.job].queue:
+            return False
+        loser, winner = jobs[attempt.job].queue, jobs[name].queue
+        for statuses in self._unfinished[attempt.first : attempt.evicted]:
+            used, staying = Counter[str](), Counter[str]()
+            for job, status in statuses.items():
+                if "nodeName" in status:
+                    used[jobs[job].queue] += jobs[job].gpus
+                    staying[jobs[job].queue] += 0 if "eviction" in status else jobs[job].gpus
+            waits = name in statuses and "nodeName" not in statuses[name]
+            if waits and used[loser] > guarantees[loser] and staying[winner] + jobs[name].gpus <= guarantees[winner]:
+                return True
+        return False
