@@ -94,9 +94,64 @@ spec:
                 enum:
                 - docker
                 - default
+                - pod
                 type: string
                 default: docker
-                description: docker runs a container; default runs its command as a process on the node.
+                description: docker runs a container; default runs its command as a process on the node. pod is the operator's
+                  own.
+              pod:
+                properties:
+                  name:
+                    description: The Pod.
+                    maxLength: 253
+                    type: string
+                  uid:
+                    description: Its UID.
+                    maxLength: 253
+                    type: string
+                  terminationGracePeriodSeconds:
+                    default: 30
+                    description: Its own grace period.
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                  requests:
+                    description: What its claims ask for. The devices are dealt to these in order.
+                    items:
+                      properties:
+                        claim:
+                          description: The ResourceClaim.
+                          maxLength: 253
+                          type: string
+                        claimUid:
+                          description: Its UID.
+                          maxLength: 253
+                          type: string
+                        name:
+                          description: The request in it.
+                          maxLength: 253
+                          type: string
+                        resource:
+                          description: What its DeviceClass stands for.
+                          maxLength: 253
+                          type: string
+                        count:
+                          description: How many devices.
+                          type: integer
+                      required:
+                      - claim
+                      - claimUid
+                      - name
+                      - resource
+                      - count
+                      type: object
+                    maxItems: 256
+                    type: array
+                required:
+                - name
+                - uid
+                type: object
+                description: The Pod for which the operator made this.
               container:
                 properties:
                   image:
@@ -434,6 +489,8 @@ spec:
             - resources
             type: object
             x-kubernetes-validations:
+            - message: 'only the operator makes an allocation with runtime: pod; give a Pod a ResourceClaim instead'
+              rule: (self.runtime == 'pod') == has(self.pod) && !(has(self.pod) && has(self.container))
             - message: deviceAttributes names a resource that is not in resources
               rule: '!has(self.deviceAttributes) || self.deviceAttributes.all(a, !has(a.resource) || a.resource in self.resources)'
             - message: a container needs an image
@@ -447,6 +504,8 @@ spec:
               rule: has(self.resources) == has(oldSelf.resources) && (!has(self.resources) || self.resources == oldSelf.resources)
             - message: 'runtime cannot be changed: delete the allocation and apply it again'
               rule: has(self.runtime) == has(oldSelf.runtime) && (!has(self.runtime) || self.runtime == oldSelf.runtime)
+            - message: 'pod cannot be changed: delete the allocation and apply it again'
+              rule: has(self.pod) == has(oldSelf.pod) && (!has(self.pod) || self.pod == oldSelf.pod)
             - message: 'container cannot be changed: delete the allocation and apply it again'
               rule: has(self.container) == has(oldSelf.container) && (!has(self.container) || self.container == oldSelf.container)
             - message: 'nodeAttributes cannot be changed: delete the allocation and apply it again'
@@ -596,6 +655,11 @@ spec:
               previousNode:
                 type: string
                 description: The node that failed the attempt before. Other nodes are tried first.
+              triedNodes:
+                items:
+                  type: string
+                type: array
+                description: Nodes to which its Pod was not bound in time. They are tried last, in this order.
               pools:
                 additionalProperties:
                   type: string
@@ -623,7 +687,7 @@ spec:
                 required:
                 - reason
                 type: object
-                description: Set when the operator asks the agent to stop it and return it to Pending.
+                description: Set when the operator asks the agent to stop it and return it to Pending. A Pod is then evicted.
               devices:
                 items:
                   properties:

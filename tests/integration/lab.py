@@ -100,14 +100,17 @@ class Lab:
         self._identities = set()
         self._session = requests.Session()
         self._session.trust_env = False
-        self._session.verify = str(cluster_folder / "pki/cluster-ca.crt")
+        self._session.verify = self.authority = str(cluster_folder / "pki/cluster-ca.crt")
         self._session.cert = (str(cluster_folder / "pki/admin.crt"), str(cluster_folder / "pki/admin.key"))
 
     # The API server
 
+    @property
+    def server(self):
+        return re.search("server: (.*)", (self._cluster_folder / "kubeconfig").read_text())[1]
+
     def send(self, method, path, **options):
-        server = re.search("server: (.*)", (self._cluster_folder / "kubeconfig").read_text())[1]
-        return self._session.request(method, server + path, **options)
+        return self._session.request(method, self.server + path, **options)
 
     def request(self, method, path, body=None, content_type="application/json"):
         answer = self.send(method, path, json=body, headers={"Content-Type": content_type})
@@ -124,6 +127,10 @@ class Lab:
         self.namespace = f"test-{uuid.uuid4().hex[:8]}"
         annotations = {f"yarn-operator.dev/{key.replace('_', '-')}": value for key, value in annotations.items()}
         self.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace, "annotations": annotations}})
+
+    def let_agents_read_secrets(self):
+        agents = "system:serviceaccounts:yarn-hosts"
+        self.kubectl("create", "rolebinding", "agents", "--clusterrole=yarn-agent-secrets", f"--group={agents}")
 
     def path(self, plural, name=""):
         scope = f"/namespaces/{self.namespace}" if plural in NAMESPACED else ""

@@ -49,7 +49,10 @@ def test_cuda_loads_with_the_images_own_paths_kept(lab, family, request):
     lab.submit("without", {"cpu": 1}, container=container)
     for name, exit_code, visible in [("with-gpu", 42, "GPU-0"), ("without", 127, "void")]:
         env = inspect(lab.wait(name, "Failed", exitCode=exit_code)["containerID"])["Config"]["Env"]
-        assert dict(each.split("=") for each in env) == IMAGE_ENV | {"NVIDIA_VISIBLE_DEVICES": visible}
+        assert dict(each.split("=") for each in env) == IMAGE_ENV | {
+            "NVIDIA_VISIBLE_DEVICES": visible,
+            "YARN_ATTEMPT": "1",
+        }
 
 
 def test_dockers_nvidia_runtime_is_used_where_it_is_installed(lab):

@@ -1,5 +1,6 @@
 """Image pulls, from a registry that the test serves on loopback."""
 
+import base64
 import gzip
 import hashlib
 import io
@@ -55,6 +56,11 @@ def registry():
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
+            if server.login and self.headers["Authorization"] != server.login:
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", 'Basic realm="test"')
+                self.end_headers()
+                return b""
             body = documents.get(self.path.rpartition("/")[2])
             self.send_response(200 if body else 404)
             body = body or b'{"errors": [{"code": "MANIFEST_UNKNOWN", "message": "manifest unknown"}]}'
@@ -77,6 +83,7 @@ def registry():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.login = None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         server.name, server.gate = f"127.0.0.1:{server.server_port}/job:v1", gate
         yield server
@@ -115,3 +122,16 @@ def test_always_asks_the_registry_though_the_image_is_here(registry, lab):
             policy.lower(), script="[ -e /noise ]", container={"image": registry.name, "imagePullPolicy": policy}
         )
         lab.wait(policy.lower(), exitCode=exit_code)
+
+
+def test_a_private_image_needs_its_pull_secret(registry, lab):
+    registry.gate.set()
+    registry.login = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+    lab.let_agents_read_secrets()
+    for name, server in [("here", registry.name.partition("/")[0]), ("elsewhere", "registry.invalid")]:
+        login = [f"--docker-server={server}", "--docker-username=me", "--docker-password=hunter2"]
+        lab.kubectl("create", "secret", "docker-registry", name, *login)
+    lab.up(gpus(1))
+    for name, reason in [("elsewhere", "ImagePullFailed"), ("here", "Completed")]:
+        lab.submit(name, script="true", container={"image": registry.name, "imagePullSecrets": [{"name": name}]})
+        lab.wait(name, reason=reason)

@@ -6,7 +6,8 @@ from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.base import Namespace
 from yarn_operator.api.node import YarnNode
 from yarn_operator.controller.liveness import Liveness
-from yarn_operator.controller.plan import Picture, make_plan
+from yarn_operator.controller.picture import Picture
+from yarn_operator.controller.plan import make_plan
 
 GPU = "nvidia.com/gpu"
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

@@ -7,11 +7,14 @@ import shutil
 import pytest
 
 from tests.support import require
+from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger, Owner
 from yarn_operator.agent.quarantine import Quarantine
 from yarn_operator.agent.runtimes import labels
+from yarn_operator.agent.runtimes.pod import PodRuntime
 from yarn_operator.agent.runtimes.process import ProcessRuntime
 from yarn_operator.api.allocation import DeviceRef
+from yarn_operator.embedded.control_plane import Listener
 from yarn_operator.plugins import Device
 from yarn_operator.support.errors import UserError
 
@@ -86,3 +89,29 @@ def test_labels_1():
 def test_labels_of_another_node_or_from_a_committed_image_are_not_ours():
     assert labels.read("n2", NAME_1, LABELS_1) is None
     assert labels.read("n1", "jolly_hopper", LABELS_1) is None
+
+
+def test_prepared_claim_1(tmp_path):
+    record = {"version": 1, "owner": OWNER.wire(), "claim": "c", "claimUid": "u", "since": "2030-01-01T00:00:00Z"}
+    record |= {"requests": {"it": [{"resource": "a.b/c", "id": "0"}]}, "paths": ["/dev/c0"], "released": False}
+    (tmp_path / "u.json").write_text(json.dumps(record))
+    (found,) = asyncio.run(PodRuntime(tmp_path, tmp_path).look())
+    assert (found.owner, found.live, found.devices) == (OWNER, True, [DeviceRef(resource="a.b/c", id="0")])
+
+
+def test_kept_log_1(tmp_path):
+    class NoAllocations:
+        async def find(self, _):
+            return None
+
+    (folder := tmp_path / OWNER.uid).mkdir()
+    (folder / "record.json").write_text(json.dumps({"version": 1, "owner": OWNER.wire()}))
+    (folder / "2.log").write_text("last words")
+    asyncio.run((kept := KeptLogs(tmp_path)).sweep(NoAllocations(), "another cluster"))
+    assert kept.file(OWNER.uid, 2).read_text() == "last words"
+    asyncio.run(kept.sweep(NoAllocations(), OWNER.cluster))
+    assert not folder.exists()
+
+
+def test_up_1_from_before_it_had_an_address():
+    assert Listener.model_validate_json('{"version": 1, "port": 6443}').url == "https://127.0.0.1:6443"

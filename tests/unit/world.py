@@ -3,8 +3,9 @@
 from datetime import timedelta
 
 from tests.unit.builders import GPU, NOW, allocation, node, plan
-from yarn_operator.api.allocation import Phase
+from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.application import YarnApplication
+from yarn_operator.api.base import Namespace
 from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.queue import YarnQueue
 
@@ -30,7 +31,12 @@ class World:
         self.queues[name] = YarnQueue(metadata={"name": name}, spec={"capacity": [capacity], **spec})
 
     def application(self, name, user="ns", age=0, **spec):
-        metadata = {"name": name, "namespace": user, "creationTimestamp": self.now - timedelta(seconds=age)}
+        metadata = {
+            "name": name,
+            "namespace": user,
+            "uid": name,
+            "creationTimestamp": self.now - timedelta(seconds=age),
+        }
         self.applications[name] = YarnApplication(metadata=metadata, spec=spec)
 
     def submit(self, name, gpus=1, count=None, **spec):
@@ -46,11 +52,15 @@ class World:
     def set_status(self, name, status):
         self.allocations[name] = self.allocations[name].but(status=status)
 
+    @property
+    def users(self):
+        return sorted({each.metadata.namespace for each in (*self.allocations.values(), *self.applications.values())})
+
     def plan(self):
         others = {"queues": list(self.queues.values()), "applications": list(self.applications.values())}
-        return plan(
-            list(self.allocations.values()), self.nodes, now=self.now, cluster=self.cluster, **others, **self.others
-        )
+        others["namespaces"] = [Namespace(metadata={"name": user}) for user in self.users]
+        others |= self.others
+        return plan(list(self.allocations.values()), self.nodes, now=self.now, cluster=self.cluster, **others)
 
     def decide(self, crash_after=None):
         """One pass of the operator. Returns whether it wrote anything to an allocation."""
@@ -62,11 +72,18 @@ class World:
         for target, status in made.reports:
             if isinstance(target, YarnCluster):
                 self.cluster = target.but(status=status)
-            else:
+            elif isinstance(target, YarnQueue | YarnApplication):
                 (self.queues if isinstance(target, YarnQueue) else self.applications)[target.name] = target.but(
                     status=status
                 )
-        return bool(writes)
+        members = [body for kind, body in made.created if kind is DeviceAllocation]
+        for body in members:
+            metadata = body["metadata"] | {"uid": body["metadata"]["name"], "creationTimestamp": self.now}
+            self.allocations[metadata["name"]] = DeviceAllocation.model_validate(body | {"metadata": metadata})
+        for each in made.expired:
+            del self.allocations[each.name]
+        counted = any(isinstance(each, YarnApplication) and each.spec.template for each, _ in made.reports)
+        return bool(writes or members or made.expired or counted)
 
     def agents_act(self, only=None):
         acted = False

@@ -64,9 +64,46 @@ rules:
   - ''
   resources:
   - namespaces
+  - nodes
+  - pods
   verbs:
   - list
   - watch
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations/pod
+  verbs:
+  - create
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  - resourceclaims
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  - resourceclaims/status
+  - resourceclaims/binding
+  verbs:
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -197,8 +234,21 @@ rules:
   - ''
   resources:
   - namespaces
+  - nodes
   verbs:
   - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - list
 - apiGroups:
   - ''
   resources:
@@ -499,5 +549,35 @@ metadata:
   name: tickets.yarn-operator.dev
 spec:
   policyName: tickets.yarn-operator.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: pods.yarn-operator.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - yarn-operator.dev
+      apiVersions:
+      - v1alpha1
+      operations:
+      - CREATE
+      resources:
+      - deviceallocations
+  validations:
+  - expression: object.spec.runtime != 'pod' || authorizer.group('yarn-operator.dev').resource('deviceallocations').subresource('pod').check('create').allowed()
+    message: only the operator makes an allocation for a Pod
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: pods.yarn-operator.dev
+spec:
+  policyName: pods.yarn-operator.dev
   validationActions:
   - Deny

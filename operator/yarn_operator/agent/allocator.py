@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from yarn_operator.agent.cdi import CdiHolds
+from yarn_operator.agent.cdi import CdiFiles
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.holders import Holder, find_holders
 from yarn_operator.agent.hosted_plugin import HostedPlugin
@@ -15,8 +15,9 @@ from yarn_operator.agent.specs import merge
 from yarn_operator.api.allocation import DeviceAllocation, DeviceRef, Phase
 from yarn_operator.api.node import NodeDevice, NodeSpec, YarnNode
 from yarn_operator.api.quantity import is_device
+from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.kube.cache import Cache
-from yarn_operator.plugins import AllocationRequest, Device, DeviceRuntimeSpec, PluginError, YarnRuntimeType
+from yarn_operator.plugins import AllocationRequest, Device, DeviceRuntimeSpec, PluginError
 from yarn_operator.plugins.checked import pool_of
 from yarn_operator.scheduling.requirements import device_passes, for_resource
 
@@ -49,7 +50,7 @@ class Allocator:
         nodes: Cache[YarnNode],
         on_release: Callable[[], None],
     ) -> None:
-        self.cdi = CdiHolds(config.cdi_dir)
+        self.cdi = CdiFiles(config.cdi_dir, "hold")
         self._detect_strangers = config.detect_strangers
         self._inventory = inventory
         self._ledger = ledger
@@ -103,10 +104,10 @@ class Allocator:
         counts = {resource: count for resource, count in sorted(allocation.amounts.items()) if is_device(resource)}
         env = {each.name: each.value for each in spec.container.env if not each.value_from} if spec.container else {}
         request = AllocationRequest(env=env, topology_policy=spec.topology_policy)
-        for plugin in self._inventory.plugins if spec.runtime is YarnRuntimeType.DEFAULT else ():
+        for plugin in self._inventory.plugins if spec.runtime is RuntimeName.DEFAULT else ():
             if not (plugin.has_answered or plugin.managed_paths):
                 raise DevicesBusy(f"plugin {plugin.name} has yet to say which devices a host process must be denied")
-        claim = Claim(owner=owner, devices={})
+        claim = Claim(owner=owner, devices={}, runtime=spec.runtime)
         if counts:
             await self._inventory.rescan_for(counts)
             await self._runtimes.refresh()
@@ -142,7 +143,7 @@ class Allocator:
                 available = rest if len(rest) >= count else available
         return available
 
-    def adopt(self, owner: Owner, held: Iterable[DeviceRef]) -> None:
+    def adopt(self, owner: Owner, held: Iterable[DeviceRef], runtime: RuntimeName) -> None:
         """Record devices that the ledger has lost, or knows under another cluster."""
         if self._ledger.get(owner.uid):
             self._ledger.update(owner.uid, owner=owner)
@@ -151,17 +152,22 @@ class Allocator:
         devices = defaultdict(list)
         for ref in held:
             devices[ref.resource].append(known.get(ref) or Device(ref.id))
-        self._ledger.put(Claim(owner=owner, devices=devices))
+        self._ledger.put(Claim(owner=owner, devices=devices, runtime=runtime))
 
-    async def runtime_spec(self, claim: Claim, runtime: YarnRuntimeType) -> DeviceRuntimeSpec:
+    async def runtime_spec(self, refs: Iterable[DeviceRef], runtime: RuntimeName) -> DeviceRuntimeSpec:
         """For the devices as they are now: a hold may have outlived a reboot that renumbered them."""
         known = self._inventory.devices()
         devices = defaultdict(list)
-        for ref in claim.refs:
+        for ref in refs:
             if ref not in known:
                 raise PluginError(f"{ref.resource} {ref.id} is no longer found")
             devices[ref.resource].append(known[ref])
-        return merge([await each.spec_for(held, runtime) for each, held in self._inventory.by_plugin(devices).items()])
+        return merge(
+            [
+                await each.spec_for(held, runtime.for_plugins)
+                for each, held in self._inventory.by_plugin(devices).items()
+            ]
+        )
 
     async def tell_plugins_released(self, uid: str) -> bool:
         """False, and nothing is told, while a container still uses the claim through its CDI name."""

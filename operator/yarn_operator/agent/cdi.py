@@ -1,7 +1,7 @@
-"""Publishes a hold as a CDI device, for its owner's own `docker run --device` or Podman."""
+"""Publishes devices through CDI: a hold for its owner's own `docker run --device`, and a claim for a Pod."""
 
 import json
-import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,9 +10,6 @@ from yarn_operator.api.base import GROUP, Json
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, MountVolumeSpec
 from yarn_operator.support.state_folder import write_private
 
-log = logging.getLogger(__name__)
-
-KIND = f"{GROUP}/hold"
 CDI_VERSION = "0.5.0"  # the first with hostPath on a node
 
 
@@ -38,37 +35,44 @@ def _edits(spec: DeviceRuntimeSpec, marker: MountVolumeSpec) -> Json:
     }
 
 
-class CdiHolds:
-    """Each hold also mounts an empty marker file, by which its users are found whatever engine runs them."""
+def can_express(spec: DeviceRuntimeSpec) -> bool:
+    """CDI has no named volumes."""
+    return all(each.host_path.startswith("/") for each in spec.volume_mounts)
 
-    def __init__(self, folder: Path) -> None:
+
+class CdiFiles:
+    """Each device also mounts an empty marker file, by which its users are found whatever engine runs them."""
+
+    def __init__(self, folder: Path, kind: str) -> None:
         self._folder = folder
+        self._kind = kind
 
     def _file(self, uid: str, suffix: str) -> Path:
-        return self._folder / f"yarn-operator-hold-{uid}.{suffix}"
+        return self._folder / f"yarn-operator-{self._kind}-{uid}.{suffix}"
 
-    def publish(self, uid: str, spec: DeviceRuntimeSpec) -> str | None:
-        """The CDI name, unless the spec has a named volume, which CDI cannot express, or the folder is not ours."""
-        if not all(each.host_path.startswith("/") for each in spec.volume_mounts):
-            return None
-        marker = MountVolumeSpec(str(self._file(uid, "marker")), f"/run/yarn-operator-hold-{uid}", read_only=True)
+    def name_of(self, device: str) -> str:
+        return f"{GROUP}/{self._kind}={device}"
+
+    def is_published(self, uid: str) -> bool:
+        return self._file(uid, "json").exists()
+
+    def publish(self, uid: str, devices: Mapping[str, DeviceRuntimeSpec]) -> None:
+        """The file is swapped in whole."""
+        marker = MountVolumeSpec(
+            str(self._file(uid, "marker")), f"/run/{self._file(uid, 'marker').stem}", read_only=True
+        )
         document = {
             "cdiVersion": CDI_VERSION,
-            "kind": KIND,
-            "devices": [{"name": uid, "containerEdits": _edits(spec, marker)}],
+            "kind": f"{GROUP}/{self._kind}",
+            "devices": [{"name": name, "containerEdits": _edits(spec, marker)} for name, spec in devices.items()],
         }
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._file(uid, "marker").touch()
-            write_private(self._file(uid, "json"), json.dumps(document).encode())
-            self._file(uid, "json").chmod(0o644)  # rootless Podman reads it as its user
-        except OSError as error:
-            log.warning("A hold gets no CDI name: %s. Set cdiDir in the agent's config to a folder it may write", error)
-            return None
-        return f"{KIND}={uid}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._file(uid, "marker").touch()
+        write_private(self._file(uid, "json"), json.dumps(document).encode())
+        self._file(uid, "json").chmod(0o644)  # rootless Podman reads it as its user
 
     def withdraw(self, uid: str) -> bool:
-        """Let no new container use the hold. True once no old one does."""
+        """Let no new container use it. True once no old one does."""
         marker = self._file(uid, "marker")
         if not marker.exists():
             return True

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from yarn_operator.agent.attributes import parse_config_string
 from yarn_operator.api.names import check_attributes
 from yarn_operator.api.quantity import MEMORY, Quantity, to_amount
-from yarn_operator.api.runtime_spec import YarnRuntimeType
+from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.api.settings import Settings
 
 Duration = Annotated[float, Field(gt=0)]
@@ -73,7 +73,7 @@ class AgentConfig(Settings):
     version: Literal["1"] = "1"
     plugins: list[Annotated[PluginEntry, _or_just("name")]] = [PluginEntry(name="nvidia"), PluginEntry(name="nec")]
     allowed_mounts: list[Annotated[AllowedMount, _or_just("path")]] = []
-    allowed_runtimes: list[YarnRuntimeType] = [YarnRuntimeType.DOCKER]
+    allowed_runtimes: list[RuntimeName] = [RuntimeName.DOCKER]
     allowed_host_ports: PortRanges = []
     gang_ports: PortRanges = [(29600, 29699)]
     max_log_size: Annotated[Quantity, AfterValidator(_log_size)] = "64Mi"
@@ -84,6 +84,7 @@ class AgentConfig(Settings):
     detect_strangers: bool = True
     device_failure_retries: int = Field(default=3, ge=0)
     cdi_dir: AbsolutePath = Path("/var/run/cdi")
+    kubelet_dir: AbsolutePath = Path("/var/lib/kubelet")
     cpu: Quantity | None = None
     memory: Quantity | None = None
     host_ip: str | None = Field(default=None, alias="hostIP")

@@ -16,7 +16,7 @@ from yarn_operator.agent.runtimes.process import why_unavailable
 from yarn_operator.agent.scripts import Scripts
 from yarn_operator.api.base import Model
 from yarn_operator.api.node import NodeDevice
-from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName, YarnRuntimeType
 from yarn_operator.plugins import PluginError
 from yarn_operator.plugins.testing import missing_paths
 
@@ -94,8 +94,10 @@ async def _check_plugin(found: Diagnosis, plugin: HostedPlugin) -> None:
 
 async def examine(config: AgentConfig, host: Host, node_name: str, quarantine_file: Path) -> Diagnosis:
     found = Diagnosis(simulated=host.simulated)
-    workloads = await _check_docker(found, needed=YarnRuntimeType.DOCKER in config.allowed_runtimes)
-    if YarnRuntimeType.DEFAULT in config.allowed_runtimes and (problem := why_unavailable()):
+    workloads = await _check_docker(
+        found, needed=RuntimeName.DOCKER in config.allowed_runtimes and RuntimeName.POD not in config.allowed_runtimes
+    )
+    if RuntimeName.DEFAULT in config.allowed_runtimes and (problem := why_unavailable()):
         found.note("error", "default", problem)
 
     inventory = Inventory(

@@ -3,7 +3,7 @@
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.api.allocation import DeviceAllocation, Rendezvous
 from yarn_operator.api.container import Container, EnvVar, Port
-from yarn_operator.api.runtime_spec import YarnRuntimeType
+from yarn_operator.api.runtime_spec import RuntimeName
 
 # What a container with a network of its own calls the host, where that has only a loopback address.
 DOCKER_HOST_NAME = "host.docker.internal"
@@ -25,7 +25,7 @@ def with_context(container: Container, allocation: DeviceAllocation, config: Age
     variables, ports = {"YARN_ATTEMPT": str(allocation.status.attempt)}, container.ports
     if meeting := allocation.status.rendezvous:
         own = {each.name: each.value for each in container.env}
-        on_host_network = container.host_network or allocation.spec.runtime is YarnRuntimeType.DEFAULT
+        on_host_network = container.host_network or allocation.spec.runtime is RuntimeName.DEFAULT
         variables |= _gang_variables(meeting, own, on_host_network)
         port = meeting.port or 0
         if meeting.rank == 0 and any(first <= port <= last for first, last in config.gang_ports):

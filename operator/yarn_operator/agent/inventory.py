@@ -1,4 +1,4 @@
-"""The node's devices: what its plugins find, less what the quarantine keeps out."""
+"""The node's devices: what its plugins find, less what the quarantine and other drivers keep out."""
 
 import asyncio
 import glob
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from yarn_operator.agent.hosted_plugin import HostedPlugin
 from yarn_operator.agent.quarantine import Quarantine, advice
+from yarn_operator.agent.rivals import Rivals
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.node import names_device
 from yarn_operator.plugins import Device
@@ -17,6 +18,7 @@ class Inventory:
         self, plugins: Sequence[HostedPlugin], quarantine: Quarantine, node_name: str, on_change: Callable[[], None]
     ) -> None:
         self.plugins = plugins
+        self.rivals = Rivals()
         self._quarantine = quarantine
         self._node_name = node_name
         self._on_change = on_change
@@ -40,6 +42,8 @@ class Inventory:
                     found[ref] = device
                 if ref in found and device.healthy and (fault := self._quarantine.fault(plugin.resource, ref.id)):
                     found[ref] = replace(device, healthy=False, message=advice(fault, self._node_name, ref.id))
+                elif ref in found and (objection := self.rivals.objection(plugin.resource, ref, device)):
+                    found[ref] = replace(device, healthy=False, message=objection)
         return found
 
     def managed_paths(self) -> list[str]:

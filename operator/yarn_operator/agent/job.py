@@ -8,16 +8,18 @@ import logging
 import time
 from dataclasses import replace
 
+from yarn_operator.agent.cdi import can_express
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.endings import DEVICE_FAILED, after_fault, find_ending, seconds_left
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.launch import Launch
 from yarn_operator.agent.ledger import Claim, Ending, Owner
 from yarn_operator.agent.runtimes.base import EngineAway, Workload
-from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
+from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
 from yarn_operator.api.base import now
+from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, ApiError
-from yarn_operator.plugins import PluginError
+from yarn_operator.plugins import DeviceRuntimeSpec, PluginError
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -110,7 +112,7 @@ class Job:
             return None
         if workload or status.phase is not Phase.SCHEDULED:
             held = workload.devices if workload else status.devices or []
-            node.allocator.adopt(Owner.of(allocation, node.cluster), held)
+            node.allocator.adopt(Owner.of(allocation, node.cluster), held, allocation.spec.runtime)
 
         ending = await self._find_ending(allocation, workload)
         if not ending:
@@ -119,6 +121,11 @@ class Job:
             except LaunchError as error:
                 phase = Phase.PENDING if error.requeue else Phase.FAILED
                 ending = Ending(phase=phase, reason=error.reason, message=str(error))
+        if workload and allocation.spec.pod:
+            # A Pod is not ours to stop. The operator evicts it, or takes the eviction back if a budget protects it.
+            eviction = status.eviction or Eviction(reason=ending.reason, message=ending.message)
+            await node.write(allocation, status.but(eviction=eviction))
+            return None
         await self._end(allocation, workload, ending)
         return 0
 
@@ -138,7 +145,7 @@ class Job:
         """Remove an attempt of an allocation that goes on, but for its log."""
         runtimes = self._node.runtimes
         await runtimes.stop(workload)
-        if workload.owner and not workload.never_started:
+        if workload.owner and not workload.never_started and workload.runtime is not RuntimeName.POD:
             await self._node.kept_logs.keep(workload.owner, runtimes.logs(workload))
         await runtimes.remove(replace(workload, state="exited"))
 
@@ -155,7 +162,7 @@ class Job:
         return ending
 
     async def _advance(self, allocation: DeviceAllocation, workload: Workload | None) -> float | None:
-        node, status, is_hold = self._node, allocation.status, allocation.spec.container is None
+        node, status, is_hold = self._node, allocation.status, allocation.spec.is_hold
         if workload and workload.never_started:
             # A launch was cut short. Since then we may have picked other devices, or a reboot renumbered them.
             await node.runtimes.remove(workload)
@@ -165,20 +172,32 @@ class Job:
                 self._launch = self._launch or Launch(node, status.attempt, self.wake.set)
                 if not await self._launch.advance(allocation):
                     return LAUNCH_POLL_SECONDS
-                if not is_hold:
+                if allocation.spec.container:
                     return 0
             self._drop_launch()
             status = self._started(allocation, workload)
         elif is_hold and self._published != status.attempt and self._claim:
             # The agent has restarted, so perhaps the node has too, with another driver and an empty /run.
-            status = status.but(runtime_spec=await node.allocator.runtime_spec(self._claim, allocation.spec.runtime))
+            status = status.but(
+                runtime_spec=await node.allocator.runtime_spec(self._claim.refs, allocation.spec.runtime)
+            )
         else:
             return seconds_left(allocation, workload)
         if is_hold and status.runtime_spec:
-            status = status.but(cdi_device=node.allocator.cdi.publish(self._uid, status.runtime_spec))
+            status = status.but(cdi_device=self._publish(status.runtime_spec))
         await node.write(allocation, status)
         self._published = status.attempt
         return 0
+
+    def _publish(self, spec: DeviceRuntimeSpec) -> str | None:
+        cdi = self._node.allocator.cdi
+        try:
+            if can_express(spec):
+                cdi.publish(self._uid, {self._uid: spec})
+                return cdi.name_of(self._uid)
+        except OSError as error:
+            log.warning("A hold gets no CDI name: %s. Set cdiDir in the agent's config to a folder it may write", error)
+        return None
 
     def _started(self, allocation: DeviceAllocation, workload: Workload | None) -> AllocationStatus:
         claim = self._claim

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from yarn_operator.agent.allocator import DevicesBusy
+from yarn_operator.agent.cdi import can_express
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.environment import with_context
 from yarn_operator.agent.failure import LaunchError
@@ -16,7 +17,8 @@ from yarn_operator.agent.secrets import literal_env, registry_logins
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.base import Metadata, Namespace
 from yarn_operator.api.container import Container
-from yarn_operator.plugins import PluginError, YarnRuntimeType
+from yarn_operator.api.runtime_spec import RuntimeName
+from yarn_operator.plugins import PluginError
 
 QUIET_WAIT_SECONDS = 1  # a device that is just changing hands is not worth a word
 
@@ -38,7 +40,7 @@ class Launch:
         node, container, runtime = self._node, allocation.spec.container, allocation.spec.runtime
         if runtime not in node.runtimes.offered:
             raise LaunchError("RuntimeNotOffered", f"{node.node_name} has no {runtime} runtime", requeue=True)
-        if container and runtime is YarnRuntimeType.DOCKER and not await self._has_image(allocation, container):
+        if container and runtime is RuntimeName.DOCKER and not await self._has_image(allocation, container):
             return None
         permitted = await self._permit(allocation, container) if container else None
         if not await node.allocator.release(allocation.uid):  # from a try that was cut short
@@ -47,13 +49,15 @@ class Launch:
             claim = await self._claim(allocation)
             if claim is None:
                 return None
-            spec = await node.allocator.runtime_spec(claim, runtime)
+            spec = await node.allocator.runtime_spec(claim.refs, runtime)
         except PluginError as error:
             raise LaunchError("PluginFailed", str(error)) from None
+        if runtime is RuntimeName.POD and not can_express(spec):
+            raise LaunchError("PluginFailed", "its plugin asks for a Docker volume, which a Pod cannot be given")
         claim = claim.but(spec=spec)
         node.ledger.put(claim)
         amounts, docker = allocation.amounts, node.runtimes.docker
-        if runtime is YarnRuntimeType.DOCKER:
+        if runtime is RuntimeName.DOCKER:
             await docker.create_volumes(spec)
             if permitted:
                 await self._start(allocation, await docker.create(claim.owner, permitted, amounts, claim.refs, spec))
@@ -75,7 +79,7 @@ class Launch:
     async def _permit(self, allocation: DeviceAllocation, container: Container) -> Permitted:
         node, user = self._node, allocation.metadata.namespace
         namespace = Namespace.model_validate(await node.api.request("GET", Namespace.path(name=user))).metadata
-        if allocation.spec.runtime is YarnRuntimeType.DEFAULT:
+        if allocation.spec.runtime is RuntimeName.DEFAULT:
             permitted = permit_on_host(container, namespace)
         else:
             permitted = permit(container, node.config, namespace, node.files)

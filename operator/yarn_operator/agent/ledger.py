@@ -6,7 +6,7 @@ from typing import Any
 
 from yarn_operator.api.allocation import DeviceAllocation, DeviceRef, Phase
 from yarn_operator.api.base import Model
-from yarn_operator.api.runtime_spec import DeviceRuntimeSpec
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.plugins import Device
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import VersionedFile, read_versioned, write_private
@@ -40,6 +40,7 @@ class Ending(Model):
 class Claim(Model):
     owner: Owner
     devices: dict[str, list[Device]]
+    runtime: RuntimeName = RuntimeName.DOCKER
     spec: DeviceRuntimeSpec | None = None
     # Kept before we stop a container, or after a crash its exit would look like its own.
     ending: Ending | None = None

@@ -5,7 +5,7 @@ import logging
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,11 @@ from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger
 from yarn_operator.agent.quarantine import QUARANTINE_FILE, Quarantine
 from yarn_operator.agent.report import Reporter
+from yarn_operator.agent.rivals import find_rivals
 from yarn_operator.agent.runtimes.base import EngineAway
 from yarn_operator.agent.runtimes.docker import DockerRuntime, connect_docker
 from yarn_operator.agent.runtimes.every import Runtimes
+from yarn_operator.agent.runtimes.pod import PodRuntime
 from yarn_operator.agent.runtimes.process import ProcessRuntime
 from yarn_operator.agent.scripts import Scripts
 from yarn_operator.agent.server import Server
@@ -47,6 +49,7 @@ log = logging.getLogger(__name__)
 
 FIRST_ANSWER_SECONDS = 5
 SCANS_PER_SWEEP = 20
+SCANS_PER_RIVAL_CHECK = 5
 
 
 def _own_address(api: Api) -> str:
@@ -87,7 +90,9 @@ class Agent:
         runtimes = Runtimes(
             DockerRuntime(client, name, folder / "accounts", config.max_log_bytes),
             ProcessRuntime(folder / "processes", config.max_log_bytes),
-            config.allowed_runtimes,
+            PodRuntime(folder / "pods", config.cdi_dir),
+            config,
+            ledger,
         )
         self._caches = (allocations, nodes)
         self._address = setup.address or _own_address(api)
@@ -122,7 +127,7 @@ class Agent:
         node, plugins, interval = self._node, self._node.inventory.plugins, self._node.config.rescan_seconds
         await at_start(node.identify_cluster)
         await at_start(self._heartbeat.take)
-        async with asyncio.TaskGroup() as group:
+        async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
             group.create_task(self._heartbeat.keep())
             group.create_task(node.events.keep_posting())
             group.create_task(
@@ -131,6 +136,7 @@ class Agent:
             for runtime in node.runtimes.by_type.values():
                 group.create_task(self._repeat(partial(runtime.follow, self._on_runtime_event), interval))
             steps = self._scripts.schedule + [(partial(node.inventory.rescan, each), interval) for each in plugins]
+            steps.append((self._look_for_rivals, interval * SCANS_PER_RIVAL_CHECK))
             answered = [asyncio.Event() for _ in steps]
             for (step, pause), event in zip(steps, answered, strict=True):
                 group.create_task(self._repeat(step, pause, event.set))
@@ -138,6 +144,11 @@ class Agent:
             group.create_task(self._keep_looking_at_runtimes())
             # A first report without these would make devices, attributes and health flicker on every restart.
             await asyncio.gather(*(until_set(event, FIRST_ANSWER_SECONDS) for event in answered))
+            if node.runtimes.serves_pods:
+                from yarn_operator.agent.kubelet_plugin import KubeletPlugin  # gRPC is large, and most labs need none
+
+                await stack.enter_async_context((kubelet := KubeletPlugin(node)).serving())
+                group.create_task(self._repeat(kubelet.tend, interval))
             group.create_task(self._reporter.keep_reporting())
             await self._reporter.reported.wait()
             log.info("Node %s is up%s", node.node_name, self._summary())
@@ -145,6 +156,9 @@ class Agent:
                 self._dispatch(group)
                 self._reporter.stale.set()
                 await until_set(self._changed, None)
+
+    async def _look_for_rivals(self) -> None:
+        self._node.inventory.rivals = await find_rivals(self._node.api, self._node.node_name)
 
     def _summary(self) -> str:
         counts = Counter(ref.resource for ref in self._node.inventory.devices())

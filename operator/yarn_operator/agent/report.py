@@ -14,7 +14,7 @@ from yarn_operator.api.names import REPORTED_PREFIX
 from yarn_operator.api.node import CLEAR_QUARANTINE, AgentReport, Endpoint, PortRange, YarnNode
 from yarn_operator.api.quantity import CPU, MEMORY, to_amount, to_quantities
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import CONFLICT, ApiError
+from yarn_operator.kube.client import CONFLICT, MERGE_PATCH, ApiError
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ class Reporter:
         """The annotation is a request, and is taken off first, so that it cannot also clear a later fault."""
         names = current.metadata.annotations[CLEAR_QUARANTINE].replace(",", " ").split()
         patch = {"resourceVersion": current.metadata.resource_version, "annotations": {CLEAR_QUARANTINE: None}}
-        api, merge = self._node.api, "application/merge-patch+json"
-        self._nodes.observe(await api.request("PATCH", current.own_path, {"metadata": patch}, content_type=merge))
+        body = {"metadata": patch}
+        self._nodes.observe(await self._node.api.request("PATCH", current.own_path, body, content_type=MERGE_PATCH))
         if cleared := self._node.inventory.clear_quarantine(names):
             self._node.events.record(current, "QuarantineCleared", f"an admin cleared {', '.join(cleared)}")
         else:

@@ -19,7 +19,7 @@ from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.base import Json, Model
 from yarn_operator.api.container import PortNumber
 from yarn_operator.api.names import ObjectName
-from yarn_operator.api.runtime_spec import YarnRuntimeType
+from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.support.addresses import LOOPBACK
 
 CONNECT_SECONDS = 10
@@ -72,7 +72,7 @@ class Session:
         name, workload = self._allocation.name, await self._workload(self._allocation.status.attempt)
         if workload is None or (live and not workload.live):
             raise Refused(f"{name} has no {'running ' if live else ''}container on {self._node.node_name}")
-        if in_docker and workload.runtime is not YarnRuntimeType.DOCKER:
+        if in_docker and workload.runtime is not RuntimeName.DOCKER:
             raise Refused(f"{name} is no Docker container, so only its logs and ports can be reached")
         return workload
 
@@ -140,7 +140,7 @@ class Session:
 
     async def _forward(self) -> Json:
         port, workload = self._wish.port, await self._current(live=True)
-        if workload.runtime is YarnRuntimeType.DOCKER:
+        if workload.runtime is RuntimeName.DOCKER:
             found = await self._node.runtimes.docker.client.containers.container(workload.id).show()
             connecting = connect_inside(found["NetworkSettings"], port)
         else:

@@ -1,4 +1,4 @@
-"""The admission policies: an agent writes only what is its own, and a ticket needs the right that it stands for."""
+"""The admission policies: an agent writes only what is its own, and nobody gets more through a ticket or a Pod."""
 
 from collections.abc import Mapping
 
@@ -115,5 +115,11 @@ def _tickets() -> list[Json]:
     return _policy(f"tickets.{GROUP}", ["CREATE"], {GROUP: ["yarntickets"]}, validations=[*checks, lasting])
 
 
+def _pods() -> list[Json]:
+    right = f"authorizer.group('{GROUP}').resource('deviceallocations').subresource('pod').check('create').allowed()"
+    check = _check(f"object.spec.runtime != 'pod' || {right}", "only the operator makes an allocation for a Pod")
+    return _policy(f"pods.{GROUP}", ["CREATE"], {GROUP: ["deviceallocations"]}, validations=[check])
+
+
 def policies(namespace: str) -> list[Json]:
-    return _agents(namespace) + _tickets()
+    return _agents(namespace) + _tickets() + _pods()

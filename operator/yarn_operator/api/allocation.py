@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
@@ -23,7 +23,35 @@ from yarn_operator.api.base import (
 from yarn_operator.api.container import Container, Port
 from yarn_operator.api.quantity import Amounts, Quantity, to_amounts
 from yarn_operator.api.requirement import DeviceRequirement, Requirement
-from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
+
+POD_NOT_BOUND = "PodNotBound"
+MAX_TRIED_NODES = 16
+_Text = Annotated[str, Field(max_length=253)]
+
+
+class PodRequest(Model):
+    claim: _Text
+    """The ResourceClaim."""
+    claim_uid: _Text
+    """Its UID."""
+    name: _Text
+    """The request in it."""
+    resource: _Text
+    """What its DeviceClass stands for."""
+    count: int
+    """How many devices."""
+
+
+class PodRef(Model):
+    name: _Text
+    """The Pod."""
+    uid: _Text
+    """Its UID."""
+    termination_grace_period_seconds: Seconds = 30
+    """Its own grace period."""
+    requests: list[PodRequest] = Field(default=[], max_length=256)
+    """What its claims ask for. The devices are dealt to these in order."""
 
 
 class AllocationSpec(Model):
@@ -32,8 +60,10 @@ class AllocationSpec(Model):
     resources: dict[str, Quantity] = Field(min_length=1, max_length=16, json_schema_extra=RESOURCE_RULES)
     """Amounts of cpu, memory and devices, all from one node. cpu and memory are also the container's limits.
     Write half a cpu as 500m or "0.5", with the quotes."""
-    runtime: YarnRuntimeType = YarnRuntimeType.DOCKER
-    """docker runs a container; default runs its command as a process on the node."""
+    runtime: RuntimeName = RuntimeName.DOCKER
+    """docker runs a container; default runs its command as a process on the node. pod is the operator's own."""
+    pod: PodRef | None = None
+    """The Pod for which the operator made this."""
     container: Container | None = None
     """What to run. Left out: the devices are only held, for the owner's own `docker run`."""
     node_attributes: list[Requirement] = Field(default=[], max_length=32)
@@ -64,11 +94,15 @@ class AllocationSpec(Model):
         return to_amounts(self.resources)
 
     @property
+    def is_hold(self) -> bool:
+        return self.container is None and self.pod is None
+
+    @property
     def host_ports(self) -> frozenset[str]:
         """The node's ports that it takes, such as 8888/TCP."""
         if self.container is None:
             return frozenset()
-        on_host = self.container.host_network or self.runtime is YarnRuntimeType.DEFAULT
+        on_host = self.container.host_network or self.runtime is RuntimeName.DEFAULT
         numbers = ((port.container_port if on_host else port.host_port, port) for port in self.container.ports)
         return frozenset(f"{number}/{port.protocol}" for number, port in numbers if number)
 
@@ -183,10 +217,12 @@ class AllocationStatus(Model):
     """The YarnNode that it is bound to."""
     previous_node: str | None = None
     """The node that failed the attempt before. Other nodes are tried first."""
+    tried_nodes: list[str] | None = None
+    """Nodes to which its Pod was not bound in time. They are tried last, in this order."""
     pools: dict[str, str] | None = None
     """For each resource, the pool of like devices that the node picks from."""
     eviction: Eviction | None = None
-    """Set when the operator asks the agent to stop it and return it to Pending."""
+    """Set when the operator asks the agent to stop it and return it to Pending. A Pod is then evicted."""
     devices: list[DeviceRef] | None = None
     """The devices that it holds or, once finished, held."""
     runtime_spec: DeviceRuntimeSpec | None = None
@@ -238,7 +274,11 @@ class AllocationStatus(Model):
     def requeued(self, reason: str, message: str) -> "AllocationStatus":
         """Pending for the next attempt, with nothing left of this one."""
         ran = PreviousRun(attempt=self.attempt, node_name=self.node_name or "") if self.container_id else None
+        tried = self.tried_nodes
+        if reason == POD_NOT_BOUND and self.node_name:
+            tried = [*(each for each in tried or () if each != self.node_name), self.node_name][-MAX_TRIED_NODES:]
         fresh = AllocationStatus(
+            tried_nodes=tried,
             previous_run=ran or self.previous_run,
             attempt=self.attempt + 1,
             queue=self.queue,
@@ -285,9 +325,17 @@ class DeviceAllocation(Resource):
     def deadline(self) -> int | None:
         return (self.status.grant or Grant()).deadline(self.spec.active_deadline_seconds)
 
+    def dealt(self) -> list[tuple[PodRequest, list[DeviceRef]]]:
+        """Each request of its Pod, with its part of the devices."""
+        left, hands = list(self.status.devices or ()), []
+        for request in self.spec.pod.requests if self.spec.pod else ():
+            hands.append((request, [each for each in left if each.resource == request.resource][: request.count]))
+            left = [each for each in left if each not in hands[-1][1]]
+        return hands
+
     def grace_seconds(self, now: datetime) -> int:
         """Its own grace period, as far as its eviction and its grant allow, were it stopped now."""
-        container, grant, eviction = self.spec.container, self.status.grant, self.status.eviction
+        container, grant, eviction = self.spec.container or self.spec.pod, self.status.grant, self.status.eviction
         limits = [container.termination_grace_period_seconds if container else 0]
         if eviction and eviction.grace_period_seconds is not None:
             limits.append(eviction.grace_period_seconds)

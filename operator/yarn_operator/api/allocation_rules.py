@@ -24,6 +24,10 @@ RESOURCE_RULES = rules(
 
 _SPEC_RULES = (
     (
+        "(self.runtime == 'pod') == has(self.pod) && !(has(self.pod) && has(self.container))",
+        "only the operator makes an allocation with runtime: pod; give a Pod a ResourceClaim instead",
+    ),
+    (
         "!has(self.deviceAttributes) || self.deviceAttributes.all(a, !has(a.resource) || a.resource in self.resources)",
         "deviceAttributes names a resource that is not in resources",
     ),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from yarn_operator.api.base import GROUP, Json
 from yarn_operator.api.crds import KINDS, crd_name
 from yarn_operator.api.names import IDENTITY_CONFIG_MAP, LEADER_LEASE
+from yarn_operator.api.pods import DRA
 
 OPERATOR_ACCOUNT = "yarn-operator"
 AGENT_ACCOUNT = "yarn-agent"
@@ -38,7 +39,12 @@ _OPERATOR = [
     _may("patch", " ".join(f"{kind.plural}/status" for kind in KINDS)),
     _may("create", "deviceallocations yarnclusters yarnusages"),
     _may("delete", "deviceallocations yarntickets"),
-    _may("list watch", "namespaces", ""),
+    _may("list watch", "namespaces nodes pods", ""),
+    _may("create", "pods/eviction", ""),
+    _may("create", "deviceallocations/pod"),
+    _may("list watch", "poddisruptionbudgets", "policy"),
+    _may("list watch", "deviceclasses resourceclaims", DRA),
+    _may("patch", "resourceclaims resourceclaims/status resourceclaims/binding", DRA),
 ]
 _OPERATOR_AT_HOME = [
     _may("create", "configmaps", ""),
@@ -50,11 +56,13 @@ _AGENT = [
     _may("patch", "deviceallocations/status yarnnodes/status"),
     _may("create patch", "yarnnodes"),
     _may("get delete", "yarntickets"),
-    _may("get", "namespaces", ""),
+    _may("get", "namespaces nodes", ""),
+    _may("get", "resourceclaims", DRA),
+    _may("list", "resourceslices", DRA),
 ]
 _AGENT_AT_HOME = [_may("get update", "leases", LEASES)]
 _VIEWER = [_may(READ, "yarnnodes nodeattributes yarnqueues yarnclusters yarnusages")]
-# The API server does not serve log, exec and portforward: the policy on tickets asks RBAC about them.
+# The API server does not serve log, exec, portforward and pod: the admission policies ask RBAC about them.
 _VIEW = [
     _may(READ, "deviceallocations yarnapplications"),
     _may("get", "deviceallocations/log"),

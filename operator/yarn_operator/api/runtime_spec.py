@@ -20,6 +20,17 @@ class YarnRuntimeType(StrEnum):
     DEFAULT = "default"
 
 
+class RuntimeName(StrEnum):
+    DOCKER = "docker"
+    DEFAULT = "default"
+    POD = "pod"
+
+    @property
+    def for_plugins(self) -> YarnRuntimeType:
+        """To a plugin, a Pod is one more container."""
+        return YarnRuntimeType.DEFAULT if self is RuntimeName.DEFAULT else YarnRuntimeType.DOCKER
+
+
 @dataclass(frozen=True, config=_STRICT)
 class MountDeviceSpec:
     host_path: Text

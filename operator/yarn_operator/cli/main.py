@@ -120,6 +120,7 @@ def operator(
     silent_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent gets no new work.")] = 40,
     lost_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent has its work requeued.")] = 600,
     leader_seconds: Annotated[int, typer.Option(min=2, help="A leader this long silent is replaced.")] = 15,
+    pod_bind_seconds: Annotated[int, typer.Option(min=1, help="A Pod this long unbound gives its devices back.")] = 60,
     address: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
     metrics_port: MetricsPort = None,
 ) -> None:
@@ -129,7 +130,8 @@ def operator(
 
     if lost_seconds < silent_seconds:
         raise UserError("--lost-seconds cannot be less than --silent-seconds")
-    asyncio.run(run_operator(namespace, leader_seconds, Liveness(silent_seconds, lost_seconds), address, metrics_port))
+    liveness = Liveness(silent_seconds, lost_seconds)
+    asyncio.run(run_operator(namespace, leader_seconds, liveness, pod_bind_seconds, address, metrics_port))
 
 
 @app.command()

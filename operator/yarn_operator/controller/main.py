@@ -14,18 +14,22 @@ from prometheus_client.core import Metric
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
 from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.base import Json, Model, Namespace, Resource, find_condition, now
+from yarn_operator.api.base import Json, Namespace, Resource, find_condition, now
 from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.crds import KINDS
 from yarn_operator.api.node import NodeState, OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
+from yarn_operator.api.pods import POD_KINDS, DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
 from yarn_operator.api.queue import YarnQueue
 from yarn_operator.api.ticket import YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller import metrics
 from yarn_operator.controller.liveness import Liveness
 from yarn_operator.controller.nodes import READY
-from yarn_operator.controller.plan import Picture, make_plan
+from yarn_operator.controller.picture import Picture
+from yarn_operator.controller.plan import make_plan
+from yarn_operator.controller.pod_writes import PodWrites, can_serve_pods
+from yarn_operator.controller.recent import Recent
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError, connect
 from yarn_operator.kube.crds import check_crds
@@ -48,15 +52,10 @@ RETRY_SECONDS = 1
 IDENTITY_SECONDS = 10
 REPORT_SECONDS = 1  # the least time between two reports on one object
 REFUSED_SECONDS = 10
-REFUSALS = (400, 403, 413, 422)
-
-
-def _within(times: dict[str, float], seconds: float) -> dict[str, float]:
-    return {uid: at for uid, at in times.items() if at > time.monotonic() - seconds}
 
 
 class Controller:
-    def __init__(self, api: Api, namespace: str, election: Election, liveness: Liveness) -> None:
+    def __init__(self, api: Api, namespace: str, election: Election, liveness: Liveness, bind_seconds: int) -> None:
         self._api = api
         self._namespace = namespace
         self._election = election
@@ -67,8 +66,10 @@ class Controller:
         self._slots = asyncio.Semaphore(WRITES_IN_FLIGHT)
         self._leases_read_at = time.monotonic()
         self._in_doubt = False
-        self._reported_at: dict[str, float] = {}
-        self._refused_at: dict[str, float] = {}  # by the UID of the owner
+        self._reported = Recent(REPORT_SECONDS)
+        self._refused_owners = Recent(REFUSED_SECONDS)
+        self._pod_writes = PodWrites(api, self._events)
+        self._bind_seconds = bind_seconds
         self._allocations = Cache(api, DeviceAllocation, self._changed.set)
         self._nodes = Cache(api, YarnNode, self._changed.set)
         others = (NodeAttribute, YarnQueue, YarnApplication, YarnCluster, YarnUsage, YarnTicket, Namespace)
@@ -82,6 +83,9 @@ class Controller:
         async with serving(routes, address, port) as port:
             log.info("Serving metrics on %s", with_port(address, port))
             await at_start(partial(check_crds, self._api, KINDS))
+            if await at_start(partial(can_serve_pods, self._api)):
+                self._caches |= {kind: Cache(self._api, kind, self._changed.set) for kind in POD_KINDS}
+                caches[:] = self._caches.values()
             await run_watching(self._api, caches, self._lead)
 
     async def _metrics(self) -> Iterable[Metric]:
@@ -152,6 +156,14 @@ class Controller:
             cluster=next(iter(self._caches[YarnCluster]), None),
             usage=list(self._caches[YarnUsage]),
             tickets=list(self._caches[YarnTicket]),
+            sees_pods=Pod in self._caches,
+            pods=list(self._caches.get(Pod, ())),
+            claims=list(self._caches.get(ResourceClaim, ())),
+            classes=list(self._caches.get(DeviceClass, ())),
+            kube_nodes=list(self._caches.get(Node, ())),
+            budgets=list(self._caches.get(PodDisruptionBudget, ())),
+            unevictable=self._pod_writes.unevictable.now(),
+            bind_seconds=self._bind_seconds,
         )
 
     async def _pass(self) -> float | None:
@@ -169,7 +181,9 @@ class Controller:
         moved += await self._write(
             partial(self._preempt, *each) for each in plan.preemptions if each[2].uid not in unheld
         )
-        reports, self._refused_at = self._due(plan.reports), _within(self._refused_at, REFUSED_SECONDS)
+        if picture.sees_pods:
+            moved += await self._write(self._pod_writes.of(plan, self._caches[ResourceClaim]))
+        reports = [(each, status) for each, status in plan.reports if each.uid not in self._reported]
         minor: list[Write] = [partial(self._report, *change) for change in reports]
         minor += [partial(self._create, *each) for each in plan.created if not self._was_refused(each[1])]
         minor += [partial(self._caches[type(each)].delete, each) for each in plan.expired]
@@ -180,6 +194,8 @@ class Controller:
         waits = [(plan.next_due - datetime.now(UTC)).total_seconds()] if plan.next_due else []
         if not all(moved + written) or len(reports) < len(plan.reports) or plan.created:
             waits.append(REPORT_SECONDS)
+        if self._pod_writes.unevictable.now():
+            waits.append(REPORT_SECONDS if plan.evictions else REFUSED_SECONDS)
         if self._in_doubt:
             # A bind that got no answer may have been written, so look before giving its room away.
             await asyncio.sleep(RETRY_SECONDS)
@@ -187,11 +203,6 @@ class Controller:
                 await self._allocations.relist()
                 self._in_doubt = False
         return min(waits, default=None)
-
-    def _due(self, reports: list[tuple[Resource, Model]]) -> list[tuple[Resource, Model]]:
-        """Those that were not written a moment ago."""
-        self._reported_at = _within(self._reported_at, REPORT_SECONDS)
-        return [(each, status) for each, status in reports if each.uid not in self._reported_at]
 
     async def _write(self, writes: Iterable[Write]) -> list[bool]:
         return await asyncio.gather(*map(self._attempt, writes))
@@ -226,7 +237,7 @@ class Controller:
         self._events.record(preemptor, "PreemptedOther", f"preempted {name} on {victim.status.node_name}")
 
     async def _report(self, resource: Any, status: Any) -> None:
-        self._reported_at[resource.uid] = time.monotonic()
+        self._reported.add(resource.uid)
         await self._caches[type(resource)].replace_status(resource, status)
         if conditions := getattr(status, "conditions", None):
             new, old = conditions[0], next(iter(resource.status.conditions), None)
@@ -235,7 +246,7 @@ class Controller:
                 self._events.record(resource, new.reason, new.message, warning=trouble)
 
     def _was_refused(self, body: Json) -> bool:
-        return any(each["uid"] in self._refused_at for each in body["metadata"].get("ownerReferences", ()))
+        return any(each["uid"] in self._refused_owners for each in body["metadata"].get("ownerReferences", ()))
 
     async def _create(self, kind: type[Resource], body: Json) -> None:
         try:
@@ -244,15 +255,19 @@ class Controller:
             owners = body["metadata"].get("ownerReferences")
             if error.status == CONFLICT:
                 self._caches[kind].doubt()
-            if not owners or error.status not in REFUSALS:
+            if not owners or not error.is_refusal:
                 raise
             # A quota, say. That is its owner's trouble, and must not slow anyone else's work.
             owner = next(filter(None, (cache.get(owners[0]["uid"]) for cache in self._caches.values())), None)
-            if owner and owner.uid not in self._refused_at:
-                self._refused_at[owner.uid] = time.monotonic()
+            if owner and owner.uid not in self._refused_owners:
+                self._refused_owners.add(owner.uid)
                 self._events.record(owner, "FailedCreate", str(error), warning=True)
 
 
-async def run_operator(namespace: str, leader_seconds: int, liveness: Liveness, address: str, port: int | None) -> None:
+async def run_operator(
+    namespace: str, leader_seconds: int, liveness: Liveness, bind_seconds: int, address: str, port: int | None
+) -> None:
     async with connect() as api:
-        await Controller(api, namespace, Election(api, namespace, leader_seconds), liveness).run(address, port)
+        await Controller(api, namespace, Election(api, namespace, leader_seconds), liveness, bind_seconds).run(
+            address, port
+        )

@@ -11,7 +11,7 @@ from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Pha
 from yarn_operator.api.base import find_condition
 from yarn_operator.api.node import NodeState
 from yarn_operator.api.quantity import CPU, to_amounts
-from yarn_operator.controller.plan import Picture
+from yarn_operator.controller.picture import Picture
 
 WAITS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400)
 

@@ -2,21 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
-from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.base import GROUP, Json, Model, Namespace, Resource
+from yarn_operator.api.base import GROUP
 from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
 from yarn_operator.api.node import NodeState, NodeStatus, OperatorReport, YarnNode
-from yarn_operator.api.node_attribute import NodeAttribute
-from yarn_operator.api.queue import YarnQueue
 from yarn_operator.api.ticket import TICKET_SECONDS, Action, YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.attributes import resolve
 from yarn_operator.controller.liveness import Liveness, Pulse
 from yarn_operator.controller.nodes import report, standing
+from yarn_operator.controller.picture import Picture, Plan
+from yarn_operator.controller.pods import Pods
 from yarn_operator.controller.rendezvous import in_rank_order, meeting_place
 from yarn_operator.controller.sweeps import Sweep
 from yarn_operator.controller.usage import end_of_day, next_step
@@ -28,52 +26,19 @@ from yarn_operator.scheduling.room import Room
 from yarn_operator.scheduling.scheduler import Scheduler
 from yarn_operator.scheduling.why import why
 
-Move = tuple[DeviceAllocation, AllocationStatus]
 MEMBERS_PER_PASS = 32
 ANSWERS_PER_PASS = 8
 
 
-@dataclass
-class Picture:
-    allocations: Sequence[DeviceAllocation] = ()
-    nodes: Sequence[YarnNode] = ()
-    attributes: Sequence[NodeAttribute] = ()
-    queues: Sequence[YarnQueue] = ()
-    applications: Sequence[YarnApplication] = ()
-    namespaces: Sequence[Namespace] = ()
-    cluster: YarnCluster | None = None
-    usage: Sequence[YarnUsage] = ()
-    tickets: Sequence[YarnTicket] = ()
-
-
-@dataclass
-class Plan:
-    now: datetime
-    moves: list[Move] = field(default_factory=list)
-    # Each with its preemptor. They are written after the moves, which hold the room that they free.
-    preemptions: list[tuple[DeviceAllocation, AllocationStatus, DeviceAllocation]] = field(default_factory=list)
-    explanations: list[Move] = field(default_factory=list)
-    created: list[tuple[type[Resource], Json]] = field(default_factory=list)
-    expired: list[Resource] = field(default_factory=list)
-    nodes: list[tuple[YarnNode, OperatorReport]] = field(default_factory=list)
-    reports: list[tuple[Resource, Model]] = field(default_factory=list)
-    next_due: datetime | None = None
-
-    def has_passed(self, start: datetime, seconds: int) -> bool:
-        """If the time is still to come, the loop will wake for it."""
-        due = start + timedelta(seconds=seconds)
-        if due > self.now:
-            self.next_due = min(due, self.next_due or due)
-        return due <= self.now
-
-
 def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     plan = Plan(now)
+    pods = Pods(picture, plan)
     busy = {each.status.node_name for each in picture.allocations if each.status.phase.active}
     attributes, attribute_statuses = resolve(picture.attributes, picture.nodes)
     standings = {each.name: standing(each, liveness.pulse(each.name), each.name in busy) for each in picture.nodes}
     rooms = [
-        Room(each, attributes[each.name], standings[each.name].closed, each.name in busy) for each in picture.nodes
+        Room(each, attributes[each.name], standings[each.name].closed, each.name in busy, pods.room_on(each.name))
+        for each in picture.nodes
     ]
     default_queues = {
         each.name: each.metadata.annotations.get(f"{GROUP}/default-queue", "") for each in picture.namespaces
@@ -83,7 +48,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
         each for each in picture.allocations if each.status.phase.active or each.metadata.namespace in default_queues
     ]
     settings = picture.cluster.spec if picture.cluster else ClusterSpec()
-    scheduler = Scheduler(known, rooms, picture.queues, picture.applications, default_queues, settings, now)
+    scheduler = Scheduler(known, rooms, picture.queues, picture.applications, default_queues, settings, now, pods.terms)
 
     bound: dict[str, list[Job]] = defaultdict(list)
     for job in scheduler.jobs:
@@ -100,7 +65,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
         if liveness.knows(name) and liveness.pulse(name) is not Pulse.FRESH:
             plan.moves += [(each.allocation, each.status.requeued("NodeLost", f"{name} was deleted")) for each in work]
 
-    taken_back = {allocation.uid for allocation, _ in plan.moves}
+    taken_back = {allocation.uid for allocation, status in plan.moves if status.eviction or not status.phase.active}
     decisions = {job: it for job, it in scheduler.run(taken_back).items() if job.allocation.uid not in taken_back}
     for job, decision in decisions.items():
         _carry_out(plan, job, decision)

@@ -24,12 +24,18 @@ UNAUTHORIZED = 401
 FORBIDDEN = 403
 NOT_FOUND = 404
 CONFLICT = 409
+MERGE_PATCH = "application/merge-patch+json"
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """It was heard, and certainly not written."""
+        return self.status in (400, FORBIDDEN, 413, 422)
 
 
 class Api:

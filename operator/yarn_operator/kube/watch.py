@@ -7,30 +7,30 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import kopf
 
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import NOT_FOUND, Api, ApiError
+from yarn_operator.kube.client import NOT_FOUND, UNAUTHORIZED, Api, ApiError
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 RETRY_SECONDS = 2
 
 
-async def at_start(step: Callable[[], Awaitable[object]]) -> None:
+async def at_start(step: Callable[[], Awaitable[T]]) -> T:
     """Wait out an API server that is away, but not one that says no."""
     while True:
         try:
-            await step()
-            return
+            return await step()
         except ApiError as error:
             if error.status == NOT_FOUND:
                 advice = "run `kubectl apply -f crds/`, and create the operator's namespace"
                 raise UserError(f"{error}: {advice}") from None
-            if error.status in (400, 401, 403, 422):
+            if error.is_refusal or error.status == UNAUTHORIZED:
                 raise UserError(str(error)) from None
             log.warning("%s; trying again", error)
             await asyncio.sleep(RETRY_SECONDS)

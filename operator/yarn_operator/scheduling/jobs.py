@@ -1,8 +1,8 @@
 """An allocation as the scheduler sees it, once its application and its queue have had their say."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
@@ -13,12 +13,23 @@ from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.queues import Queue
 
 
+@dataclass(frozen=True)
+class PodTerms:
+    """What Kubernetes has to say about a Pod's allocation."""
+
+    requests: Amounts = field(default_factory=dict)
+    unfit: Mapping[str, str] = field(default_factory=dict)  # by node, what is wrong there; it follows "has"
+    refusal: Wait | None = None
+    protected: bool = False  # it could not be evicted now
+
+
 @dataclass(eq=False)
 class Job:
     allocation: DeviceAllocation
     application: YarnApplication | None
     queue: Queue
     arrival: int  # creation times are whole seconds, so equals keep the order in which we heard of them
+    pod: PodTerms | None = None
 
     def __post_init__(self) -> None:
         self.spec, self.status = self.allocation.spec, self.allocation.status
@@ -64,19 +75,25 @@ class Job:
 
     @property
     def is_hold(self) -> bool:
-        return self.spec.container is None
+        return self.spec.is_hold
+
+    @property
+    def protected(self) -> bool:
+        return self.is_hold or self.queue.protected or bool(self.pod and self.pod.protected)
 
     @cached_property
     def shape(self) -> str:
         """Jobs of one shape fit the same nodes."""
         spec, ports = self.spec, sorted(self.ports)
         spread = self.group if self.application and self.application.spec.max_per_node else None
-        return repr((self.amounts, spec.runtime, spec.node_attributes, spec.device_attributes, ports, spread))
+        return repr((self.amounts, spec.runtime, spec.node_attributes, spec.device_attributes, ports, spread, self.pod))
 
     def refusal(self) -> Wait | None:
         """Why it cannot be considered at all."""
         if self.spec.suspend:
             return SUSPENDED
+        if self.pod and self.pod.refusal:
+            return self.pod.refusal
         if self.spec.application and not self.application:
             return Wait("UnknownApplication", f"no YarnApplication in {self.user} is named {self.spec.application}")
         if self.queue.fault:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from yarn_operator.api.allocation import AllocationSpec
 from yarn_operator.api.node import NodeDevice, YarnNode
-from yarn_operator.api.quantity import CPU, MEMORY, is_device, to_amounts, to_quantity
+from yarn_operator.api.quantity import CPU, MEMORY, Amounts, is_device, to_amounts, to_quantity
 from yarn_operator.api.requirement import DeviceRequirement
-from yarn_operator.scheduling.jobs import Job
+from yarn_operator.scheduling.jobs import Job, PodTerms
 from yarn_operator.scheduling.requirements import describe, device_passes, for_resource, node_passes
 
 
@@ -40,8 +40,18 @@ class Pool:
 
 
 class Room:
-    def __init__(self, node: YarnNode, attributes: dict[str, str], closed: str | None, has_work: bool) -> None:
-        """An empty room. `closed` says why it takes no new work, in words that follow "is", such as "unschedulable"."""
+    def __init__(
+        self,
+        node: YarnNode,
+        attributes: dict[str, str],
+        closed: str | None,
+        has_work: bool,
+        for_pods: Amounts | None = None,
+    ) -> None:
+        """An empty room. `closed` says why it takes no new work, in words that follow "is", such as "unschedulable".
+
+        `for_pods` is what Kubernetes has left there for our Pods, if it has such a node.
+        """
         self.name = node.name
         self.partition = node.spec.partition
         self.closed = closed
@@ -50,6 +60,8 @@ class Room:
         self.capability = to_amounts(node.status.capability)
         self.used: Counter[str] = Counter()
         self._node = node
+        self._for_pods = for_pods
+        self._pods_use: Counter[str] = Counter()
         self._ports: Counter[str] = Counter()
         self._members: Counter[str | None] = Counter()
         self._pools: dict[str, dict[str, Pool]] = {}
@@ -69,13 +81,15 @@ class Room:
 
     @cached_property
     def emptied(self) -> "Room":
-        room = Room(self._node, self.attributes, self.closed, has_work=False)
+        room = Room(self._node, self.attributes, self.closed, has_work=False, for_pods=self._for_pods)
         room.add_releasing(-1)
         return room
 
     def add(self, job: Job, pools: dict[str, str], sign: int) -> None:
         """With the sign -1, take it away again."""
         self._members[job.group] += sign
+        for resource, amount in job.pod.requests.items() if job.pod else ():
+            self._pods_use[resource] += sign * amount
         for port in job.ports:
             self._ports[port] += sign
         for resource, amount in job.amounts.items():
@@ -100,17 +114,18 @@ class Room:
         """The largest part of any of the job's amounts that is not free."""
         return max((1 - self.free(resource) / amount for resource, amount in job.amounts.items()), default=0)
 
-    def rank(self, job: Job) -> tuple[bool, bool, int, int, str]:
+    def rank(self, job: Job) -> tuple[int, bool, int, int, str]:
         """Lower is better. The fewest free devices keeps whole nodes for large requests, and cpu work off idle GPUs."""
         devices = sum(self.free(resource) for resource in self.resources if is_device(resource))
         spent = any(0 < self.free(each) <= job.amounts.get(each, 0) for each in (CPU, MEMORY))
         strands_devices = spent and devices > job.device_count
-        return self.name == job.status.previous_node, strands_devices, devices, self.free(CPU), self.name
+        tried = job.status.tried_nodes or [job.status.previous_node or ""]
+        return tried.index(self.name) if self.name in tried else -1, strands_devices, devices, self.free(CPU), self.name
 
     def fit(self, job: Job) -> dict[str, str] | Misfit:
         """The pool to use for each kind of device, or the first thing that stands in the way."""
         spec, amounts = job.spec, job.amounts
-        if misfit := self._unsuitable(spec):
+        if misfit := self._unsuitable(spec) or (job.pod and self._unsuitable_for_pod(job.pod)):
             return misfit
         pools = {}
         for resource in sorted(amounts, key=lambda name: (not is_device(name), name)):
@@ -135,6 +150,16 @@ class Room:
                 if requirement.operator == "DoesNotExist":
                     return Misfit("has", "have", requirement.key)
                 return Misfit("lacks", "lack", describe(requirement))
+        return None
+
+    def _unsuitable_for_pod(self, pod: PodTerms) -> Misfit | None:
+        if self._for_pods is None:
+            return Misfit("has", "have", "no Kubernetes Node of the same name")
+        if self.name in pod.unfit:
+            return Misfit("has", "have", pod.unfit[self.name])
+        for resource, amount in pod.requests.items():
+            if self._pods_use[resource] + amount > self._for_pods.get(resource, 0):
+                return Misfit("has", "have", f"too little {resource} left by other Pods")
         return None
 
     def _fit_resource(self, resource: str, amount: int, requirements: list[DeviceRequirement]) -> str | Misfit | None:

@@ -17,7 +17,7 @@ from yarn_operator.scheduling import gangs
 from yarn_operator.scheduling.cluster import Cluster, Placed, over_limit, place
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Wait
 from yarn_operator.scheduling.explain import no_room, some
-from yarn_operator.scheduling.jobs import Job, Request
+from yarn_operator.scheduling.jobs import Job, PodTerms, Request
 from yarn_operator.scheduling.order import in_turn
 from yarn_operator.scheduling.preemption import Preemption, find_preemption
 from yarn_operator.scheduling.queues import Queue, QueueTree
@@ -36,8 +36,9 @@ class Scheduler:
         default_queues: Mapping[str, str],
         settings: ClusterSpec,
         now: datetime,
+        pods: Mapping[str, PodTerms],
     ) -> None:
-        """`rooms` are empty so far. `default_queues` are by namespace."""
+        """`rooms` are empty so far. `default_queues` are by namespace, and `pods` by the allocation's UID."""
         self.cluster = Cluster(rooms, settings.lending_partitions, now)
         self.tree = QueueTree(queues, settings, self.cluster.totals)
         self.jobs: list[Job] = []
@@ -56,7 +57,8 @@ class Scheduler:
             # Bound work stays in the queue that admitted it.
             names = status.phase.active and status.queue, spec.queue, application and application.spec.queue
             queue = next(filter(None, (*names, default_queues.get(user))), DEFAULT_QUEUE)
-            self.jobs.append(job := Job(allocation, application, self.tree.named(str(queue)), arrival))
+            job = Job(allocation, application, self.tree.named(str(queue)), arrival, pods.get(allocation.uid))
+            self.jobs.append(job)
             if status.phase.active and (room := self._rooms.get(status.node_name or "")):
                 self.cluster.running.append(placed := Placed(job, room, status.pools or {}))
                 if status.eviction:
@@ -163,7 +165,7 @@ class Scheduler:
         ]
 
     def partitions(self, request: Request) -> list[str]:
-        can_give_back = not (request.queue.protected or any(job.is_hold for job in request.jobs))
+        can_give_back = not any(job.protected for job in request.jobs)
         return [request.partition, *(self.cluster.lending if request.partition == "" and can_give_back else ())]
 
     def _start(self, request: Request, respected: list[Kept]) -> bool:

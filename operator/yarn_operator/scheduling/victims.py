@@ -83,9 +83,7 @@ class Victims:
 
     def _consider(self, members: list[Placed]) -> Victim | None:
         request, first = self._request, members[0]
-        if any(
-            each.job.is_hold or each.job.queue.protected or each.room.partition != self._partition for each in members
-        ):
+        if any(each.job.protected or each.room.partition != self._partition for each in members):
             return None
         if first.job.group and first.job.group == request.jobs[0].group:
             return None

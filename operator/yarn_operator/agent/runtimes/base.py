@@ -7,7 +7,7 @@ from typing import Protocol
 
 from yarn_operator.agent.ledger import Owner
 from yarn_operator.api.allocation import DeviceRef
-from yarn_operator.api.runtime_spec import YarnRuntimeType
+from yarn_operator.api.runtime_spec import RuntimeName
 
 LIVE_STATES = ("running", "paused", "restarting")
 # Where NVIDIA's runtime is the default one, this variable alone would hand out GPUs.
@@ -29,7 +29,7 @@ class EngineAway(Exception):
 class Workload:
     """A Docker container, ours or a stranger's, or a process of the default runtime."""
 
-    runtime: YarnRuntimeType
+    runtime: RuntimeName
     id: str
     name: str
     state: str  # as Docker words it

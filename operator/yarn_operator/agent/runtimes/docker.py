@@ -24,7 +24,7 @@ from yarn_operator.agent.runtimes.docker_streams import container_logs
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.base import Json
 from yarn_operator.api.quantity import Amounts
-from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ async def connect_docker(files: HostFiles = OWN_FILES) -> AsyncIterator[aiodocke
         client = aiodocker.Docker(address, connector)
     except ValueError as error:
         raise UserError(f"DOCKER_HOST should look like {DEFAULT_HOST}: {error}") from None
-    async with client:
+    async with client, client.connector:
         yield client
 
 
@@ -73,6 +73,11 @@ class DockerRuntime:
         self._max_log_bytes = max_log_bytes
         self._node = node
         self._last_look: list[Workload] = []
+
+    @property
+    def is_installed(self) -> bool:
+        connector = self.client.connector
+        return not isinstance(connector, aiohttp.UnixConnector) or Path(connector.path).exists()
 
     async def _inspect(self, container_id: str) -> Workload | None:
         async with talking():
@@ -87,7 +92,7 @@ class DockerRuntime:
         requested = [each for request in settings.get("DeviceRequests") or [] for each in request["DeviceIDs"] or []]
         owner, devices, volumes = labels.read(self._node, name, found["Config"].get("Labels") or {}) or (None, [], [])
         return Workload(
-            runtime=YarnRuntimeType.DOCKER,
+            runtime=RuntimeName.DOCKER,
             id=found["Id"],
             name=name,
             # One that is being removed has the exit code 0 if it never ran.

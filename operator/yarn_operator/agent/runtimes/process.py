@@ -22,7 +22,7 @@ from yarn_operator.agent.runtimes.process_config import oci_config
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.base import Model
 from yarn_operator.api.quantity import Amounts
-from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.support.state_folder import write_private
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
@@ -112,7 +112,7 @@ class ProcessRuntime:
         record = _Record.model_validate_json((bundle / "record.json").read_bytes())
         result = json.loads(file.read_bytes()) if file.exists() else {}
         return Workload(
-            runtime=YarnRuntimeType.DEFAULT,
+            runtime=RuntimeName.DEFAULT,
             id=bundle.name,
             name=bundle.name,
             state="running" if live else "exited" if (bundle / "pid").exists() else "created",

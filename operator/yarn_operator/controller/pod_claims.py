@@ -1,0 +1,93 @@
+"""From a Pod's ResourceClaims to one DeviceAllocation, and from its devices back to each claim's allocation."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from yarn_operator.api.allocation import AllocationSpec, DeviceAllocation, PodRef, PodRequest
+from yarn_operator.api.base import GROUP, MAX_SECONDS, Json
+from yarn_operator.api.pods import DRIVER, POD_UID_LABEL, Pod, ResourceClaim, device_name
+from yarn_operator.api.quantity import to_quantities
+from yarn_operator.api.runtime_spec import RuntimeName
+from yarn_operator.controller.pod_fit import requests_of
+from yarn_operator.scheduling.reports import SMALLEST
+
+MAX_DEVICES_PER_CLAIM = 32  # Kubernetes' own limit
+
+
+def _asks(claim: ResourceClaim) -> Iterator[tuple[Json, Json]]:
+    """Each request, with each thing that would satisfy it."""
+    for request in claim.spec.get("devices", {}).get("requests", ()):
+        for choice in request.get("firstAvailable") or [request.get("exactly", {})]:
+            yield request, choice
+
+
+def requests_in(claim: ResourceClaim, classes: Mapping[str, str]) -> list[PodRequest]:
+    """`classes` has the resource of each DeviceClass of ours."""
+    found = {
+        request["name"]: PodRequest(
+            claim=claim.name, claim_uid=claim.uid, name=request["name"], resource=resource, count=choice.get("count", 1)
+        )
+        for request, choice in _asks(claim)
+        if (resource := classes.get(choice.get("deviceClassName", "")))
+    }
+    return list(found.values())
+
+
+def unsupported(claim: ResourceClaim, classes: Mapping[str, str]) -> list[str]:
+    features = [name for name in ("constraints", "config") if claim.spec["devices"].get(name)]
+    for request, choice in _asks(claim):
+        features += ["firstAvailable"] if "firstAvailable" in request else []
+        features += [name for name in ("selectors", "adminAccess", "capacity") if choice.get(name)]
+        if (mode := choice.get("allocationMode", "ExactCount")) != "ExactCount":
+            features.append(f"allocationMode: {mode}")
+        if choice.get("deviceClassName") not in classes:
+            features.append(f"another driver's DeviceClass, {choice.get('deviceClassName')}, in the same claim")
+    if sum(each.count for each in requests_in(claim, classes)) > MAX_DEVICES_PER_CLAIM:
+        features.append(f"more than {MAX_DEVICES_PER_CLAIM} devices")
+    return list(dict.fromkeys(features))
+
+
+def allocation_name(pod: Pod) -> str:
+    return f"pod-{pod.name[:200].rstrip('.-')}-{pod.uid[:8]}"
+
+
+def spec_for(pod: Pod, requests: Sequence[PodRequest]) -> AllocationSpec:
+    amounts = Counter({name: it for name, it in requests_of(pod).items() if name in SMALLEST and it >= SMALLEST[name]})
+    for request in requests:
+        amounts[request.resource] += request.count
+    grace, labels = min(max(0, pod.spec.termination_grace_period_seconds), MAX_SECONDS), pod.metadata.labels
+    return AllocationSpec.model_construct(  # the API server's refusal of it reaches the Pod as an Event
+        resources=to_quantities(amounts),
+        runtime=RuntimeName.POD,
+        pod=PodRef.model_construct(
+            name=pod.name, uid=pod.uid, termination_grace_period_seconds=grace, requests=list(requests)
+        ),
+        queue=labels.get(f"{GROUP}/queue") or None,
+        application=labels.get(f"{GROUP}/application") or None,
+        partition=labels.get(f"{GROUP}/partition", ""),
+        priority=pod.spec.priority,
+    )
+
+
+def manifest_for(pod: Pod, spec: AllocationSpec) -> Json:
+    metadata = {
+        "namespace": pod.metadata.namespace,
+        "labels": {POD_UID_LABEL: pod.uid},
+        "ownerReferences": [pod.as_owner],
+    }
+    return DeviceAllocation.manifest(allocation_name(pod), **metadata) | {
+        "spec": spec.model_dump(mode="json", exclude_defaults=True)
+    }
+
+
+def claim_allocations(allocation: DeviceAllocation) -> dict[str, Json]:
+    """By the claim's UID."""
+    node = allocation.status.node_name
+    selector = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
+    found: dict[str, Json] = {}
+    for request, devices in allocation.dealt():
+        results = found.setdefault(request.claim_uid, {"devices": {"results": []}, "nodeSelector": selector})["devices"]
+        results["results"] += [
+            {"request": request.name, "driver": DRIVER, "pool": node, "device": device_name(each)} for each in devices
+        ]
+    return found

@@ -1,0 +1,85 @@
+"""The checks of kube-scheduler that we make first, so that a Pod's devices are on a node that it can use."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from yarn_operator.api.base import Json
+from yarn_operator.api.pods import Node, Pod, PodDisruptionBudget
+from yarn_operator.api.quantity import Amounts, to_amounts
+
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
+
+def requests_of(pod: Pod) -> Amounts:
+    """Init containers run one at a time, each beside the sidecars before it."""
+    spec, running, peak = pod.spec, Counter[str](), Counter[str]()
+    for container in spec.init_containers:
+        own = Counter(to_amounts(container.resources.requests))
+        peak |= running + own
+        running += own if container.restart_policy == "Always" else Counter()
+    for container in spec.containers:
+        running += Counter(to_amounts(container.resources.requests))
+    whole = Counter(dict(peak | running) | to_amounts(spec.resources.requests))
+    return dict(whole + Counter(to_amounts(spec.overhead)), pods=1)
+
+
+def _holds(expression: Json, facts: Mapping[str, str]) -> bool:
+    value, operator, values = facts.get(expression["key"]), expression["operator"], expression.get("values", [])
+    if operator in ("Gt", "Lt"):
+        with suppress(ValueError):
+            difference = int(value or "") - int(values[0])
+            return difference > 0 if operator == "Gt" else difference < 0
+        return False
+    found = value in values if operator in ("In", "NotIn") else value is not None
+    return found == (operator in ("In", "Exists"))
+
+
+def _selects(selector: Json, node: Node) -> bool:
+    facts = {"matchExpressions": node.metadata.labels, "matchFields": {"metadata.name": node.name}}
+    for term in selector.get("nodeSelectorTerms", ()):
+        checks = [_holds(each, known) for part, known in facts.items() for each in term.get(part, ())]
+        if checks and all(checks):
+            return True
+    return False
+
+
+def _tolerates(toleration: Json, taint: Json) -> bool:
+    return (
+        toleration.get("effect", taint["effect"]) == taint["effect"]
+        and toleration.get("key", taint["key"]) == taint["key"]
+        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+    )
+
+
+def why_unfit(pod: Pod, node: Node, other_claims: Iterable[Json] = ()) -> str | None:
+    """In words that follow "has". `other_claims` are the node selectors of claims that other drivers have allocated."""
+    spec = pod.spec
+    if spec.node_name:
+        return None if spec.node_name == node.name else "another name than the Pod's nodeName"
+    if not spec.node_selector.items() <= node.metadata.labels.items():
+        return "other labels than the Pod's nodeSelector"
+    required = spec.affinity.get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    if required and not _selects(required, node):
+        return "no match for the Pod's node affinity"
+    if not all(_selects(each, node) for each in other_claims):
+        return "no access to the Pod's other claims"
+    for taint in (*node.spec.taints, *([_CORDON] if node.spec.unschedulable else [])):
+        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in spec.tolerations):
+            return f"the taint {taint['key']}, which the Pod does not tolerate"
+    return None
+
+
+def is_protected(pod: Pod, budgets: Iterable[PodDisruptionBudget]) -> bool:
+    """The Eviction API also refuses a Pod that two budgets cover."""
+    labels = pod.metadata.labels
+    covering = [
+        each
+        for each in budgets
+        if each.metadata.namespace == pod.metadata.namespace
+        and (selector := each.spec.get("selector")) is not None
+        and selector.get("matchLabels", {}).items() <= labels.items()
+        and all(_holds(expression, labels) for expression in selector.get("matchExpressions", ()))
+    ]
+    spent = any(each.status.get("disruptionsAllowed", 0) < 1 for each in covering)
+    return pod.status.phase == "Running" and (spent or len(covering) > 1)

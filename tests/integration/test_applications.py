@@ -1,0 +1,87 @@
+"""Applications that make their own members: sweeps, and gangs that find each other."""
+
+import subprocess
+
+from image import IMAGE, build, host_files
+from tests.integration.lab import API, GPU, docker, until
+from tests.support import gpus
+
+# Rank 0 waits for one word on MASTER_PORT, and rank 1 keeps sending it one.
+MEET = r"""
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+int main(void) {
+    struct addrinfo *at, hint = {.ai_family = AF_INET, .ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE};
+    char heard = 0;
+    getaddrinfo(NULL, getenv("PET_MASTER_PORT"), &hint, &at);
+    int server = socket(AF_INET, SOCK_STREAM, 0);
+    if (bind(server, at->ai_addr, at->ai_addrlen) || listen(server, 8)) return 1;
+    if (read(accept(server, NULL, NULL), &heard, 1) != 1) return 2;
+    printf("rank %s of %s heard from rank %c\n", getenv("PET_NODE_RANK"), getenv("PET_NNODES"), heard);
+    return 0;
+}
+"""
+CALL = """
+if [ "$NODE_RANK" = 0 ]; then exec meet; fi
+while sleep 0.2; do echo -n "$NODE_RANK" >"/dev/tcp/$MASTER_ADDR/$MASTER_PORT"; done
+"""
+
+
+def template(script, **container):
+    return {
+        "spec": {"resources": {GPU: 1}, "container": {"image": IMAGE, "command": ["bash", "-c", script], **container}}
+    }
+
+
+def test_a_sweep_retries_and_counts_and_its_use_outlives_it(lab):
+    operator = lab.operator()
+    lab.agent(gpus(4))
+    script = 'sleep 1; [ "$JOB_COMPLETION_INDEX" != 2 ]'
+    spec = {"template": template(script), "completions": 4, "parallelism": 2, "backoffLimitPerIndex": 1}
+    lab.create("YarnApplication", "sweep", spec)
+    lab.kubectl("wait", "--for=condition=Failed", "--timeout=60s", "yarnapplication/sweep")
+    lab.wait("sweep", plural="yarnapplications", succeeded=3, failed=1, completedIndexes="0-1,3", failedIndexes="2")
+    assert sorted(lab.statuses()) == ["sweep-0", "sweep-1", "sweep-2", "sweep-2-retry-1", "sweep-3"]
+
+    def entries():
+        return [each for day in lab.request("GET", f"{API}/yarnusages")["items"] for each in day["status"]["entries"]]
+
+    until(lambda: entries() and not any(each["held"] for each in entries()))
+    before = entries()
+    assert {(each["user"], each["queue"], each["resource"]) for each in before} == {(lab.namespace, "default", GPU)}
+    assert sum(each["seconds"] for each in before) >= 5
+    operator.stop()
+    lab.delete("sweep", "yarnapplications")
+    until(lambda: not lab.statuses(), 60)
+    assert entries() == before
+
+
+def test_two_members_of_a_gang_find_each_other(lab, request):
+    subprocess.run(["cc", "-x", "c", "-", "-o", lab.folder / "meet"], input=MEET, text=True, check=True)
+    build(image := "yarn-operator-test:meet", host_files() | {"/bin/meet": lab.folder / "meet"})
+    request.addfinalizer(lambda: docker("rmi", "--force", image))
+    lab.operator()
+    for node in ("n1", "n2"):
+        lab.agent(gpus(1), node)
+    members = template(CALL, image=image)
+    lab.create("YarnApplication", "gang", {"minMembers": 2, "template": members})
+    until(lambda: "gang-0" in lab.statuses())
+    first = lab.wait("gang-0", "Succeeded")
+    assert docker("logs", first["containerID"]) == "rank 0 of 2 heard from rank 1"
+    assert lab.wait("gang-1", "Running")["nodeName"] != first["nodeName"]
+
+
+def test_members_that_the_api_server_refuses_hold_up_nobody(lab):
+    lab.bare_node("n1", gpus=1)
+    lab.kubectl("create", "quota", "none", "--hard=count/deviceallocations.yarn-operator.dev=0")
+    quota = {"status": {"hard": {(name := "count/deviceallocations.yarn-operator.dev"): "0"}, "used": {name: "0"}}}
+    path = f"/api/v1/namespaces/{lab.namespace}/resourcequotas/none/status"
+    lab.request("PATCH", path, quota, "application/merge-patch+json")
+    lab.operator()
+    lab.create("YarnApplication", "sweep", {"template": template("true"), "completions": 200})
+    until(lambda: "quota" in lab.events("sweep").get("FailedCreate", ""))
+    lab.new_namespace()
+    lab.submit("other")
+    lab.wait("other", "Scheduled")

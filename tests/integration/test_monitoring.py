@@ -1,0 +1,113 @@
+"""Probes and metrics as they are really served, and the dashboard and alerts against those."""
+
+import asyncio
+import json
+import re
+import subprocess
+
+import pytest
+import requests
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.integration.lab import GPU, until
+from tests.support import ROOT, gpus, with_gpu
+from yarn_operator.api.crds import crd_of
+from yarn_operator.api.node import YarnNode
+from yarn_operator.embedded.programs import fetch
+
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+ALERTS, DASHBOARD = ROOT / "monitoring/alerts.yaml", ROOT / "monitoring/dashboard.json"
+
+
+def address_of(operator):
+    return until(lambda: re.search(r"Serving metrics on (\S+)", operator.output()))[1]
+
+
+def get(address, path):
+    return requests.get(f"http://{address}{path}", timeout=10)
+
+
+def samples(*addresses):
+    texts = (get(each, "/metrics").text for each in addresses)
+    return [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def queries():
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    rules = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
+    return [each["expr"] for each in (*rules, *(target for panel in panels for target in panel["targets"]))]
+
+
+def test_the_dashboard_and_alerts_use_series_that_are_served(lab):
+    operator = address_of(lab.operator())
+    lab.agent(with_gpu(with_gpu(gpus(3), 0, utilization=80, memoryUsed="1Gi"), 2, needsReset=True))
+    lab.create("YarnQueue", "owner", {"capacity": [{"guaranteed": {GPU: 2}}]})
+    lab.run("borrower", {GPU: 2})
+    lab.run("job", {GPU: 2}, queue="owner")
+    ((agent,),) = (each["targets"] for each in get(operator, "/agents").json())
+    assert [get(each, path).status_code for each in (operator, agent) for path in ("/healthz", "/readyz")] == [200] * 4
+
+    served = samples(operator, agent)
+
+    def value(name, **labels):
+        return sum(each.value for each in served if each.name == name and labels.items() <= each.labels.items())
+
+    assert (value("yarn_binds_total"), value("yarn_wait_seconds_count")) == (2, 2)
+    assert value("yarn_preemptions_total", queue="default") == 1
+    assert value("yarn_queue_used", queue="owner") == value("yarn_queue_guaranteed", queue="owner") == 2
+    assert value("yarn_queue_pending", queue="default", resource=GPU) == 2
+    assert value("yarn_device_healthy") == value("yarn_device_held", holder=f"{lab.namespace}/job") == 2
+    assert value("yarn_device_utilization_ratio", device="GPU-0") == 0.8
+    assert value("yarn_device_memory_used_bytes") == 2**30
+
+    for query in queries():
+        names = set(re.findall(r"\byarn_\w+", query))
+        labels = {label for each in served if each.name in names for label in each.labels}
+        grouped = ",".join(re.findall(r"\b(?:by|on|ignoring) \((.*?)\)", query))
+        assert names
+        assert names <= {each.name for each in served}, query
+        assert {*re.findall(r"\w+", grouped), *re.findall(r'(\w+)[=!]~?=?"', query)} <= labels, query
+    documented = set(re.findall(r"`(yarn_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    assert documented == {
+        re.sub("_(bucket|count|sum)$", "", each.name)
+        for each in served
+        if each.name.startswith("yarn_") and not each.name.endswith("_created")
+    }
+
+
+def test_prometheus_reads_every_query(tmp_path):
+    promtool = asyncio.run(fetch("prometheus", ["prometheus"])) / "bin/promtool"
+    rules = [{"record": f"query_{i}", "expr": it.replace("$__rate_interval", "5m")} for i, it in enumerate(queries())]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    done = subprocess.run([promtool, "check", "rules", ALERTS, tmp_path / "rules.yaml"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_probes_fail_when_a_watch_is_dead(lab, request):
+    """An operator that may list allocations but not watch them."""
+    rules = lab.request("GET", "/apis/rbac.authorization.k8s.io/v1/clusterroles/yarn-operator")["rules"]
+    blind = [each | {"verbs": [verb for verb in each["verbs"] if verb != "watch"]} for each in rules]
+    watched = [each | {"resources": [it for it in each["resources"] if it != "deviceallocations"]} for each in rules]
+    role = {"metadata": {"name": "blind"}, "rules": blind + [each for each in watched if each["resources"]]}
+    lab.request("POST", "/apis/rbac.authorization.k8s.io/v1/clusterroles", role)
+    request.addfinalizer(lambda: lab.kubectl("delete", "clusterrole,clusterrolebinding", "blind"))
+    account = f"--serviceaccount={lab.namespace}:blind"
+    lab.kubectl("create", "clusterrolebinding", "blind", "--clusterrole=blind", account)
+    lab.kubectl("create", "rolebinding", lab.namespace, "--role=yarn-operator", account, "-n", "yarn-system")
+    lab.submit("job")
+    address = address_of(lab.start("operator", env=lab.acting_as(lab.namespace, "blind")))
+    until(lambda: get(address, "/healthz").status_code == 503)
+    assert get(address, "/readyz").text == "the watch on deviceallocations has missed changes\n"
+
+
+@pytest.mark.parametrize("command", ["operator", "agent"])
+def test_a_stale_crd_is_reported_at_start(lab, request, command):
+    path, stale = f"{CRDS}/yarnnodes.yarn-operator.dev", crd_of(YarnNode)["spec"]
+    del stale["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]["endpoint"]
+    merge = "application/merge-patch+json"
+    lab.request("PATCH", path, {"spec": stale}, merge)
+    request.addfinalizer(lambda: lab.request("PATCH", path, {"spec": crd_of(YarnNode)["spec"]}, merge))
+    process = lab.operator() if command == "operator" else lab.agent(gpus(1))
+    assert process.popen.wait(60) == 1
+    assert "yarnnodes.yarn-operator.dev is stale: it lacks .status.endpoint" in process.output()

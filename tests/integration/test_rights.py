@@ -1,0 +1,130 @@
+"""The roles and admission policies that `up` and the chart share. Every other test runs under them too."""
+
+import hashlib
+
+import pytest
+import requests
+
+from tests.integration.lab import API, GPU, LEASES, manifest, until
+from yarn_operator.api.admission import policies
+from yarn_operator.api.rights import rights
+
+MERGE = "application/merge-patch+json"
+
+
+def sender(lab, namespace, account):
+    token = lab.token(namespace, account)
+
+    def send(method, path, body=None):
+        headers = {
+            "Authorization": f"Bearer {token}",
+            "Content-Type": MERGE if method == "PATCH" else "application/json",
+        }
+        return requests.request(method, lab.server + path, json=body, headers=headers, verify=lab.authority)
+
+    return send
+
+
+def person(lab, role):
+    lab.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--serviceaccount={lab.namespace}:{role}")
+    send = sender(lab, lab.namespace, role)
+    until(lambda: send("GET", lab.path("deviceallocations")).ok)
+    return send
+
+
+def ticket(action, name=None, **spec):
+    name = name or hashlib.sha256(action.encode()).hexdigest()
+    return manifest("YarnTicket", name, {"allocation": "job", "action": action, **spec})
+
+
+def test_no_rule_has_a_wildcard():
+    assert "*" not in repr([rights("ns", with_hosts=True), policies("ns")])
+
+
+def test_an_agent_writes_only_what_is_its_own(lab):
+    for name in ("mine", "theirs"):
+        lab.bare_node(name, gpus=1)
+        lab.submit(name)
+        lab.request("PATCH", lab.path("deviceallocations", f"{name}/status"), {"status": {"nodeName": name}}, MERGE)
+        lab.request("POST", lab.path("yarntickets"), ticket("Logs", name, node=name))
+    lab.submit("unbound")
+    lab.kubectl("create", "secret", "generic", "private", "--from-literal=a=b")
+    agent, said = sender(lab, "yarn-hosts", "mine"), {"status": {"message": "hello"}}
+    secrets = f"/api/v1/namespaces/{lab.namespace}/secrets"
+
+    def event(node):
+        about = {"kind": "YarnNode", "name": node}
+        return {"metadata": {"generateName": "e-"}, "involvedObject": about, "source": {"host": "mine"}}
+
+    def own_and_others(name):
+        return [
+            ("PATCH", f"{API}/yarnnodes/{name}/status", {"status": {"simulated": True}}),
+            ("PATCH", f"{API}/yarnnodes/{name}", {"metadata": {"annotations": {"a": "b"}}}),
+            ("PUT", f"{LEASES}/{name}", lab.request("GET", f"{LEASES}/{name}")),
+            ("PATCH", lab.path("deviceallocations", f"{name}/status"), said),
+            ("DELETE", lab.path("yarntickets", name)),
+            ("POST", "/api/v1/namespaces/default/events", event(name)),
+        ]
+
+    until(lambda: agent("PATCH", f"{API}/yarnnodes/theirs/status?dryRun=All", {}).status_code == 403)
+    assert [call[:2] for call in own_and_others("mine") if not agent(*call).ok] == []
+    own_status = lab.path("deviceallocations", "mine/status")
+    forbidden = [
+        *own_and_others("theirs"),
+        ("PATCH", lab.path("deviceallocations", "unbound/status"), {"status": {"nodeName": "mine"}}),
+        ("PATCH", own_status, {"status": {"nodeName": "theirs"}}),
+        ("PATCH", own_status, {"status": {"queue": "richer"}}),
+        ("PATCH", lab.path("deviceallocations", "mine"), {"spec": {"priority": 9}}),
+        ("DELETE", lab.path("deviceallocations", "mine")),
+        ("PATCH", f"{API}/yarnnodes/mine", {"spec": {"partition": "private"}}),
+        ("PATCH", f"{API}/yarnnodes/mine", {"metadata": {"labels": {"room": "b"}}}),
+        ("POST", f"{API}/yarnnodes", manifest("YarnNode", "another")),
+        ("POST", LEASES, {"metadata": {"name": "yarn-operator-leader"}}),
+        ("POST", "/api/v1/namespaces/yarn-system/configmaps", {"metadata": {"name": "other"}}),
+        ("GET", f"{secrets}/private"),
+    ]
+    assert [call[:2] for call in forbidden if agent(*call).status_code != 403] == []
+
+    lab.let_agents_read_secrets()
+    until(lambda: agent("GET", f"{secrets}/private").ok)
+    assert agent("GET", secrets).status_code == 403
+
+
+def test_a_new_node_cannot_choose_its_partition(lab):
+    agent = sender(lab, "yarn-hosts", "new")
+    until(
+        lambda: (
+            agent("POST", f"{API}/yarnnodes?dryRun=All", manifest("YarnNode", "new", {"partition": "p"})).status_code
+            == 403
+        )
+    )
+    assert agent("POST", f"{API}/yarnnodes", manifest("YarnNode", "new")).ok
+
+
+def test_the_agents_account_outside_a_pod_writes_nothing(lab):
+    nowhere = sender(lab, "yarn-system", "yarn-agent")
+    until(lambda: "names no node" in nowhere("POST", f"{API}/yarnnodes?dryRun=All", manifest("YarnNode", "n1")).text)
+
+
+@pytest.mark.parametrize("role", ["view", "edit", "admin"])
+def test_what_each_role_may_do(lab, role):
+    send, writes = person(lab, role), role != "view"
+    lab.submit("job")
+    tickets, allocations = lab.path("yarntickets"), lab.path("deviceallocations")
+    of_a_pod = {"resources": {GPU: 1}, "runtime": "pod", "pod": {"name": "p", "uid": "u"}}
+    expected = [
+        (writes, "POST", allocations, manifest("DeviceAllocation", "own", {"resources": {GPU: 1}})),
+        (writes, "POST", lab.path("yarnapplications"), manifest("YarnApplication", "own")),
+        (True, "POST", tickets, ticket("Logs")),
+        (True, "POST", tickets, ticket("Why")),
+        (writes, "POST", tickets, ticket("Exec")),
+        (writes, "POST", tickets, ticket("PortForward")),
+        (False, "POST", allocations, manifest("DeviceAllocation", "forged", of_a_pod)),
+        (False, "POST", f"{API}/namespaces/default/yarntickets", ticket("Logs")),
+        (False, "PATCH", f"{allocations}/job/status", {"status": {"phase": "Running"}}),
+        (False, "PATCH", lab.path("yarnapplications", "own/status"), {"status": {"succeeded": 1}}),
+        (False, "POST", f"{API}/yarnqueues", manifest("YarnQueue", "own")),
+        (False, "PATCH", f"/api/v1/namespaces/{lab.namespace}", {"metadata": {"annotations": {"a": "b"}}}),
+    ]
+    answers = [(allowed, call[:2], send(*call).status_code) for allowed, *call in expected]
+    assert [each for each in answers if each[2] != (201 if each[0] else 403)] == []

@@ -1,0 +1,76 @@
+"""Applications with a template, over many passes of the operator's own plan."""
+
+from tests.unit.builders import GPU
+from tests.unit.world import CONTAINER, World, gpu_nodes
+from yarn_operator.api.allocation import Phase
+
+
+def sweep(nodes, ttl=None, **spec):
+    world = World(nodes)
+    member = {"resources": {GPU: 1}, "container": CONTAINER, "ttlSecondsAfterFinished": ttl}
+    world.application("s", template={"spec": member}, **spec)
+    return world.settle()
+
+
+def fail(world, name):
+    world.set_status(name, world[name].moved(Phase.FAILED, "Error", "", completion_time=world.now))
+
+
+def summary(world):
+    status = world.applications["s"].status
+    return status.completed_indexes, status.failed_indexes, [it.type for it in status.conditions if it.status == "True"]
+
+
+def test_two_hundred_run_once_each_though_they_are_deleted_as_they_end():
+    world, ran = sweep(gpu_nodes(64), ttl=0, completions=200, parallelism=50), []
+    while batch := world.running():
+        assert len(batch) == 50
+        ran += [world.allocations[name].spec.container.env[-1].value for name in batch]
+        world.finish(*batch)
+        world.settle()
+    assert sorted(map(int, ran)) == list(range(200))
+    assert summary(world) == ("0-199", None, ["Complete", "Finished"])
+    assert world.allocations == {}
+
+
+def test_retries_are_bounded_and_a_deleted_member_is_made_again():
+    world = sweep(gpu_nodes(2), completions=2, backoffLimitPerIndex=1)
+    del world.allocations["s-0"]
+    fail(world, "s-1")
+    assert sorted(world.settle().running()) == ["s-0", "s-1-retry-1"]
+    fail(world, "s-1-retry-1")
+    world.finish("s-0")
+    assert world.settle().running() == []
+    assert summary(world) == ("0", "1", ["Failed", "Finished"])
+
+
+def test_a_gang_is_retried_whole_and_meets_again():
+    nodes = [
+        it.but(
+            status=it.status.model_validate(
+                it.status.wire() | {"hostIP": it.name, "gangPorts": [{"first": 7, "last": 8}]}
+            )
+        )
+        for it in gpu_nodes(6, 6)
+    ]
+    world = sweep(nodes, minMembers=11, backoffLimitPerIndex=1)
+    world.finish("s-3")
+    fail(world, "s-4")
+    names = [f"s-{index}-retry-1" for index in range(11)]
+    assert sorted(world.settle().running()) == sorted(names)
+    meetings = [world[name].rendezvous for name in names]
+    assert [each.rank for each in meetings] == list(range(11))
+    assert {(each.address, each.port, each.size) for each in meetings} in (
+        {(world[names[0]].node_name, port, 11)} for port in (7, 8)
+    )
+    fail(world, names[0])
+    assert world.settle().running() == []
+    assert summary(world) == (None, "0-10", ["Failed", "Finished"])
+
+
+def test_a_name_that_is_taken_is_reported():
+    world = World(gpu_nodes(2))
+    world.submit("s-0")
+    world.application("s", template={"spec": {"resources": {GPU: 1}, "container": CONTAINER}}, completions=2)
+    assert world.settle().applications["s"].status.conditions[0].reason == "NameTaken"
+    assert sorted(world.running()) == ["s-0", "s-1"]
