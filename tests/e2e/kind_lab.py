@@ -30,6 +30,7 @@ def prepare(cluster, image):
     repository, _, tag = image.partition(":")
     values = {
         "image": {"repository": repository, "tag": tag},
+        "deviceClasses": {"fpga.acme.com": "acme.com/fpga"},
         "viewers": [{"kind": "User", "name": "onlooker"}],
         # A test kills the worker.
         "operator": {"nodeSelector": {"kubernetes.io/hostname": cluster.control_plane}},

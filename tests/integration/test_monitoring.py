@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-import subprocess
+import socket
 
 import pytest
 import requests
@@ -33,10 +33,30 @@ def samples(*addresses):
     return [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
+def panel_queries():
+    return [target["expr"] for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]]
+
+
 def queries():
-    panels = json.loads(DASHBOARD.read_text())["panels"]
-    rules = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
-    return [each["expr"] for each in (*rules, *(target for panel in panels for target in panel["targets"]))]
+    return panel_queries() + [
+        it["expr"] for group in yaml.safe_load(ALERTS.read_text())["groups"] for it in group["rules"]
+    ]
+
+
+def start_prometheus(lab, operator):
+    """With the manual's own config. Returns its URL, once it listens."""
+    documented = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)[1]
+    config = documented.replace("192.0.2.10:9464", operator).replace("alerts.yaml", str(ALERTS))
+    (file := lab.folder / "prometheus.yaml").write_text(
+        config + "global: {scrape_interval: 1s, evaluation_interval: 1s}"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    program = asyncio.run(fetch("prometheus", ["prometheus"])) / "bin/prometheus"
+    flags = f"--config.file={file}", f"--storage.tsdb.path={lab.folder}/tsdb", f"--web.listen-address={address}"
+    server = lab.start("--log.level=info", *flags, program=[program])
+    until(lambda: "Server is ready" in server.output())
+    return f"http://{address}"
 
 
 def test_the_dashboard_and_alerts_use_series_that_are_served(lab):
@@ -75,13 +95,16 @@ def test_the_dashboard_and_alerts_use_series_that_are_served(lab):
         if each.name.startswith("yarn_") and not each.name.endswith("_created")
     }
 
+    prometheus = start_prometheus(lab, operator)
 
-def test_prometheus_reads_every_query(tmp_path):
-    promtool = asyncio.run(fetch("prometheus", ["prometheus"])) / "bin/promtool"
-    rules = [{"record": f"query_{i}", "expr": it.replace("$__rate_interval", "5m")} for i, it in enumerate(queries())]
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
-    done = subprocess.run([promtool, "check", "rules", ALERTS, tmp_path / "rules.yaml"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    def answer(query):
+        found = requests.get(f"{prometheus}/api/v1/query", params={"query": query.replace("$__rate_interval", "5m")})
+        assert found.ok, found.text
+        return found.json()["data"]["result"]
+
+    until(lambda: all(map(answer, panel_queries())))
+    pending = {"YarnDeviceUnhealthy", "YarnDeviceIdle"}
+    until(lambda: {each["metric"]["alertname"] for each in answer("ALERTS")} == pending)
 
 
 def test_the_probes_fail_when_a_watch_is_dead(lab, request):
