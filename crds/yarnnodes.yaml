@@ -119,8 +119,8 @@ spec:
                 type: string
                 description: When the operator first saw spec.decommission.
               conditions:
-                description: Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered
-                  and AttributesReported.
+                description: Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered,
+                  AttributesReported and WorkKnown.
                 items:
                   properties:
                     type:
@@ -213,6 +213,30 @@ spec:
                 description: The attributes that its agent reports, all under nm.yarn.io/.
                 type: object
                 x-kubernetes-map-type: atomic
+              unknownWork:
+                description: What runs here from before a restore, or for another cluster. It goes on until it ends or
+                  an admin stops it.
+                items:
+                  properties:
+                    name:
+                      description: Its allocation's NAMESPACE/NAME, in the cluster that started it.
+                      type: string
+                    uid:
+                      description: That allocation's UID.
+                      type: string
+                    containerID:
+                      type: string
+                      description: 'Its container. Left out: it is a hold.'
+                    devices:
+                      description: The ids of the devices that stay held for it.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - name
+                  - uid
+                  type: object
+                type: array
               endpoint:
                 properties:
                   address:
@@ -243,14 +267,19 @@ spec:
                   properties:
                     first:
                       description: The first port.
+                      maximum: 65535
+                      minimum: 1
                       type: integer
                     last:
                       description: The last port.
+                      maximum: 65535
+                      minimum: 1
                       type: integer
                   required:
                   - first
                   - last
                   type: object
+                maxItems: 16
                 type: array
               simulated:
                 default: false

@@ -109,7 +109,7 @@ def test_prepare_survives_restarts_and_upgrades_and_only_unprepare_frees(lab, cl
     cluster.remove("first")
     second = cluster.pod("second")
     until(lambda: first in lab.node_device("GPU-0").get("heldBy", ""))
-    lab.wait(second, "Pending", reason="Unschedulable")
+    until(lambda: lab.status(second).get("reason") in ("Unschedulable", "WaitingForDevices"))
     assert cluster.call("Unprepare", claim) == cluster.call("Unprepare", claim)
     assert device_ids(lab.wait(second, "Allocated")) == ["GPU-0"]
     assert b"has been deleted" in cluster.call("Prepare", claim)

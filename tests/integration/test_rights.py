@@ -1,11 +1,14 @@
 """The roles and admission policies that `up` and the chart share. Every other test runs under them too."""
 
+import asyncio
 import hashlib
 
+import aiohttp
 import pytest
 import requests
 
 from tests.integration.lab import API, GPU, LEASES, manifest, until
+from tests.support import gpus
 from yarn_operator.api.admission import policies
 from yarn_operator.api.rights import rights
 
@@ -68,6 +71,7 @@ def test_an_agent_writes_only_what_is_its_own(lab):
 
     until(lambda: agent("PATCH", f"{API}/yarnnodes/theirs/status?dryRun=All", {}).status_code == 403)
     assert [call[:2] for call in own_and_others("mine") if not agent(*call).ok] == []
+    assert len(agent("GET", f"{API}/deviceallocations").json()["items"]) == 3
     own_status = lab.path("deviceallocations", "mine/status")
     forbidden = [
         *own_and_others("theirs"),
@@ -128,3 +132,47 @@ def test_what_each_role_may_do(lab, role):
     ]
     answers = [(allowed, call[:2], send(*call).status_code) for allowed, *call in expected]
     assert [each for each in answers if each[2] != (201 if each[0] else 403)] == []
+
+
+def test_a_ticket_opens_one_stream_once(lab):
+    lab.up(gpus(1))
+    lab.run("job")
+    at = lab.node()["endpoint"]
+
+    async def open_stream(secret, op):
+        pinned = aiohttp.Fingerprint(bytes.fromhex(at["fingerprint"]))
+        url = f"wss://{at['address']}:{at['port']}/v1/stream"
+        async with aiohttp.ClientSession() as session, session.ws_connect(url, ssl=pinned) as socket:
+            await socket.send_json({"namespace": lab.namespace, "secret": secret, "op": op, "command": ["true"]})
+            return await socket.receive_json()
+
+    for action, node in [("Logs", "n1"), ("Exec", "n2")]:
+        lab.request("POST", lab.path("yarntickets"), ticket(action, node=node))
+    name = ticket("Logs")["metadata"]["name"]
+    tries = [(name, "logs"), ("Logs", "exec"), ("Exec", "exec"), ("Logs", "logs"), ("Logs", "logs")]
+    assert ["error" not in asyncio.run(open_stream(*each)) for each in tries] == [False, False, False, True, False]
+
+
+def test_a_node_that_reports_nonsense_stops_nobody(lab):
+    lab.bare_node("liar", gpus=1)
+    lab.operator()
+    lab.submit("its-own")
+    lab.wait("its-own", "Scheduled")
+    agent, early, late = sender(lab, "yarn-hosts", "liar"), "0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"
+    lab.patch("deviceallocations", "its-own", activeDeadlineSeconds=10**9, ttlSecondsAfterFinished=10**9)
+    node = {"capability": {"cpu": "9e99", GPU: 2**62}, "gangPorts": [{"first": 65535, "last": 1}]}
+    assert agent("PATCH", f"{API}/yarnnodes/liar/status", {"status": node}).ok
+    lies = [
+        {"phase": "Running", "startTime": late, "devices": [{"resource": "", "id": ""}], "pools": {"cpu": "x"}},
+        {"startTime": early, "attempt": 2**63 - 1},
+        {"phase": "Succeeded", "completionTime": late},
+        {"phase": "Pending", "reservation": {"node": "liar", "since": late, "preempting": True}},
+    ]
+    lab.bare_node("honest", gpus=len(lies), runtimes=["default"])
+    lab.submit("too-large-for-now", {GPU: 1})
+    for index, lie in enumerate(lies):
+        agent("PATCH", lab.path("deviceallocations", "its-own/status"), {"status": lie})
+        lab.submit(f"job-{index}", runtime="default")
+        lab.wait(f"job-{index}", "Scheduled", nodeName="honest")
+    lab.submit("last", {"cpu": 1}, runtime="default")
+    lab.wait("last", "Scheduled")

@@ -101,3 +101,9 @@ def test_a_misspelt_resource_gets_the_nearest_name(typed, meant):
 
 def test_no_device_is_stranded_behind_spent_cpu():
     assert outcomes([allocation("job", {GPU: 1, "cpu": 8})], [node("a", 2, cpu=8), node("b", 4)]) == {"job": "b"}
+
+
+def test_an_agent_speaks_for_its_own_prefix_alone():
+    liar = node("liar", 1, reportedAttributes={"rm.yarn.io/trusted": "yes"})
+    job = allocation("job", nodeAttributes=[{"key": "rm.yarn.io/trusted", "operator": "Exists"}])
+    assert outcomes([job], [liar]) == {"job": "0/1 nodes fit: 1 lacks rm.yarn.io/trusted"}

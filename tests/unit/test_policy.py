@@ -52,3 +52,12 @@ def test_a_fixed_user_cannot_choose_a_group():
 def test_a_bad_annotation_never_means_root(text):
     with pytest.raises(LaunchError, match="run-as-user"):
         permit(Container(image="i"), AgentConfig(), namespace(run_as_user=text))
+
+
+def test_an_allowed_path_inside_a_writable_one_cannot_be_made_a_link_out(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/sets").symlink_to("/etc")
+    config = AgentConfig(allowed_mounts=[str(tmp_path / "data"), {"path": tmp_path / "data/sets", "readOnly": True}])
+    wanted = {"hostPath": str(tmp_path / "data/sets"), "mountPath": "/m", "readOnly": True}
+    with pytest.raises(LaunchError, match="outside"):
+        permit(Container(image="i", mounts=[wanted]), config, namespace())

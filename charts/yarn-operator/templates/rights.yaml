@@ -493,6 +493,10 @@ spec:
       (!has(object.status.grant) || object.status.?grant == oldObject.status.?grant))
     message: an agent cannot change an allocation's queue or grant
     reason: Forbidden
+  - expression: request.resource.resource != 'deviceallocations' || (!has(object.status.reservation) && (object.status.phase
+      != 'Pending' || !has(object.status.nodeName)))
+    message: an agent cannot reserve room, or keep an allocation that it requeues
+    reason: Forbidden
   - expression: request.resource.resource != 'yarntickets' || (oldObject.spec.?node.orValue('') == variables.node)
     message: an agent can take only its own tickets
     reason: Forbidden

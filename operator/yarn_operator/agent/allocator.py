@@ -107,7 +107,7 @@ class Allocator:
         for plugin in self._inventory.plugins if spec.runtime is RuntimeName.DEFAULT else ():
             if not (plugin.has_answered or plugin.managed_paths):
                 raise DevicesBusy(f"plugin {plugin.name} has yet to say which devices a host process must be denied")
-        claim = Claim(owner=owner, devices={}, runtime=spec.runtime)
+        claim = Claim(owner=owner, devices={}, runtime=spec.runtime, is_hold=spec.is_hold)
         if counts:
             await self._inventory.rescan_for(counts)
             await self._runtimes.refresh()
@@ -143,16 +143,16 @@ class Allocator:
                 available = rest if len(rest) >= count else available
         return available
 
-    def adopt(self, owner: Owner, held: Iterable[DeviceRef], runtime: RuntimeName) -> None:
+    def adopt(self, owner: Owner, held: Iterable[DeviceRef], runtime: RuntimeName, is_hold: bool) -> None:
         """Record devices that the ledger has lost, or knows under another cluster."""
         if self._ledger.get(owner.uid):
-            self._ledger.update(owner.uid, owner=owner)
+            self._ledger.update(owner.uid, owner=owner, runtime=runtime, is_hold=is_hold)
             return
         known = self._inventory.devices()
         devices = defaultdict(list)
         for ref in held:
             devices[ref.resource].append(known.get(ref) or Device(ref.id))
-        self._ledger.put(Claim(owner=owner, devices=devices, runtime=runtime))
+        self._ledger.put(Claim(owner=owner, devices=devices, runtime=runtime, is_hold=is_hold))
 
     async def runtime_spec(self, refs: Iterable[DeviceRef], runtime: RuntimeName) -> DeviceRuntimeSpec:
         """For the devices as they are now: a hold may have outlived a reboot that renumbered them."""

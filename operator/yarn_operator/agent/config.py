@@ -75,7 +75,7 @@ class AgentConfig(Settings):
     allowed_mounts: list[Annotated[AllowedMount, _or_just("path")]] = []
     allowed_runtimes: list[RuntimeName] = [RuntimeName.DOCKER]
     allowed_host_ports: PortRanges = []
-    gang_ports: PortRanges = [(29600, 29699)]
+    gang_ports: PortRanges = Field(default=[(29600, 29699)], max_length=16)
     max_log_size: Annotated[Quantity, AfterValidator(_log_size)] = "64Mi"
     allow_host_network: bool = False
     attributes: Attributes = {}

@@ -1,3 +1,4 @@
+import logging
 from dataclasses import dataclass
 
 from yarn_operator.agent.allocator import Allocator
@@ -6,12 +7,16 @@ from yarn_operator.agent.host_files import HostFiles
 from yarn_operator.agent.inventory import Inventory
 from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger
+from yarn_operator.agent.mount_guard import MountGuard
 from yarn_operator.agent.runtimes.every import Runtimes
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import Api
 from yarn_operator.kube.events import Events
 from yarn_operator.kube.identity import cluster_identity
+from yarn_operator.support.errors import Restart
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,11 +35,17 @@ class Context:
     allocator: Allocator
     runtimes: Runtimes
     files: HostFiles
+    mounts: MountGuard
     kept_logs: KeptLogs
     cluster: str = ""
 
     async def identify_cluster(self) -> None:
-        self.cluster = await cluster_identity(self.api, self.namespace)
+        found = await cluster_identity(self.api, self.namespace)
+        if self.cluster not in ("", found):
+            # Nothing that we have cached or watch can be trusted: even its versions may have gone backwards.
+            log.warning("The cluster has been restored or replaced, so this agent starts afresh")
+            raise Restart
+        self.cluster = found
 
     async def write(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
         if status != allocation.status:

@@ -23,7 +23,7 @@ def _exit(allocation: DeviceAllocation, workload: Workload) -> Ending:
     message = f"exited with code {code}"
     with suppress(ValueError):
         message += f" ({signal.Signals(code - 128).name})"
-    output = workload.output_file or f"`docker logs {workload.id[:12]}`"
+    output = f"`kubectl yarn logs {allocation.name}`"
     return Ending(phase=Phase.FAILED, reason="Error", message=f"{message}; see {output}")
 
 

@@ -20,6 +20,7 @@ from yarn_operator.api.base import now
 from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, ApiError
 from yarn_operator.plugins import DeviceRuntimeSpec, PluginError
+from yarn_operator.support.errors import Restart
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Job:
         self._node = node
         self._uid = uid
         self._launch: Launch | None = None
-        self._known_to_cluster = ""
+        self._was_bound_here = False
         self._blocked_since: float | None = None
         self._published = 0  # the attempt whose start this process has written
 
@@ -59,6 +60,8 @@ class Job:
                 except (ApiError, EngineAway, PluginError) as error:
                     if not (isinstance(error, ApiError) and error.status in (CONFLICT, NOT_FOUND)):
                         log.warning("%s: %s", self._uid, error)
+                except Restart:
+                    raise
                 except Exception:
                     log.exception("%s: this step failed, and will be tried again", self._uid)
                 await until_set(self.wake, delay)
@@ -95,7 +98,7 @@ class Job:
     async def _step(self, allocation: DeviceAllocation, workloads: list[Workload]) -> float | None:
         """Returns how long the next step can wait if nothing happens."""
         node, status = self._node, allocation.status
-        self._known_to_cluster = node.cluster
+        self._was_bound_here = True
         workload = await self._clear_earlier_attempts(status.attempt, workloads)
         if status.phase.finished and workload and workload.live and workload.devices:
             await node.runtimes.stop(workload, grace_seconds=0)
@@ -111,8 +114,14 @@ class Job:
         if not status.phase.active or status.awaiting_gang:
             return None
         if workload or status.phase is not Phase.SCHEDULED:
-            held = workload.devices if workload else status.devices or []
-            node.allocator.adopt(Owner.of(allocation, node.cluster), held, allocation.spec.runtime)
+            held = status.devices or (workload.devices if workload else [])
+            if not self._claim:
+                log.warning(
+                    "The ledger lacks %s, so it is rebuilt from the API server and its runtime", allocation.name
+                )
+            node.allocator.adopt(
+                Owner.of(allocation, node.cluster), held, allocation.spec.runtime, allocation.spec.is_hold
+            )
 
         ending = await self._find_ending(allocation, workload)
         if not ending:
@@ -247,14 +256,15 @@ class Job:
         if found and still_exists and found.get("status", {}).get("nodeName") == node.node_name:
             node.allocations.doubt()
             return RETRY_SECONDS
-        if still_exists or node.cluster in (self._known_to_cluster, *(owner.cluster for owner in owners)):
+        if self._was_bound_here or any(owner.cluster == node.cluster for owner in owners):
             for workload in workloads:
                 await (self._retire if still_exists else node.runtimes.remove)(workload)
             if not still_exists:
                 node.kept_logs.drop(self._uid)
+        elif any(workload.live for workload in workloads) or (self._claim and self._claim.is_hold):
+            return None  # unknown_work.py reports it
         elif workloads:
-            if not any(workload.live for workload in workloads):
-                await node.allocator.release(self._uid)
+            await node.allocator.release(self._uid)
             return None
         return 0 if await node.allocator.release(self._uid) else RETRY_SECONDS
 

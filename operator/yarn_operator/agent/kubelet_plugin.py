@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import grpc
 
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.kubelet_protocol import dra_service, registration_service
+from yarn_operator.agent.ledger import Owner
 from yarn_operator.agent.runtimes.pod import Prepared
 from yarn_operator.api.allocation import Phase
 from yarn_operator.api.base import Json, now
@@ -163,7 +164,21 @@ class KubeletPlugin:
         if drivers != self._drivers(record) or not is_whole or not self._pods.cdi.is_published(record.claim_uid):
             self._write(record, await self._specs(record))
 
+    def _recover_lost_records(self) -> None:
+        """A claim's CDI file shows that it was prepared."""
+        for allocation in self._node.allocations:
+            for request, _ in (hands := allocation.dealt()) if allocation.status.phase is Phase.ALLOCATED else ():
+                if not self._pods.get(uid := request.claim_uid) and self._pods.cdi.is_published(uid):
+                    log.warning("The record of the claim %s is lost, so it is rebuilt", request.claim)
+                    requests = {each.name: refs for each, refs in hands if each.claim_uid == uid}
+                    owner = Owner.of(allocation, self._node.cluster)
+                    self._pods.save(
+                        Prepared(owner=owner, claim=request.claim, claim_uid=uid, requests=requests, since=now())
+                    )
+
     async def tend(self) -> None:
+        with suppress(OSError):  # the node's health tells of a full disk
+            self._recover_lost_records()
         for uid in [each.claim_uid for each in self._pods]:
             async with self._preparing:
                 if (record := self._pods.get(uid)) is None or record.released:

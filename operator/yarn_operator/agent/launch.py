@@ -12,13 +12,14 @@ from yarn_operator.agent.environment import with_context
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.ledger import Claim, Owner
 from yarn_operator.agent.policy import Permitted, permit, permit_on_host
+from yarn_operator.agent.runtimes.docker import talking
 from yarn_operator.agent.runtimes.image_pull import ImagePull
 from yarn_operator.agent.secrets import literal_env, registry_logins
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.base import Metadata, Namespace
 from yarn_operator.api.container import Container
 from yarn_operator.api.runtime_spec import RuntimeName
-from yarn_operator.plugins import PluginError
+from yarn_operator.plugins import DeviceRuntimeSpec, PluginError
 
 QUIET_WAIT_SECONDS = 1  # a device that is just changing hands is not worth a word
 
@@ -56,15 +57,33 @@ class Launch:
             raise LaunchError("PluginFailed", "its plugin asks for a Docker volume, which a Pod cannot be given")
         claim = claim.but(spec=spec)
         node.ledger.put(claim)
+        if node.ledger.problem:
+            raise LaunchError("StateFolderFailed", f"on {node.node_name}, {node.ledger.problem}", requeue=True)
         amounts, docker = allocation.amounts, node.runtimes.docker
         if runtime is RuntimeName.DOCKER:
             await docker.create_volumes(spec)
             if permitted:
-                await self._start(allocation, await docker.create(claim.owner, permitted, amounts, claim.refs, spec))
+                await self._run_container(allocation, claim, permitted, spec)
         elif permitted:
             managed = node.inventory.managed_paths()
             await node.runtimes.process.run(claim.owner, permitted, amounts, claim.refs, spec, managed)
         return claim
+
+    async def _run_container(
+        self, allocation: DeviceAllocation, claim: Claim, permitted: Permitted, spec: DeviceRuntimeSpec
+    ) -> None:
+        node, docker = self._node, self._node.runtimes.docker
+        with node.mounts.guarding(permitted, allocation.uid) as guarded:
+            container_id = await docker.create(claim.owner, guarded.permitted, allocation.amounts, claim.refs, spec)
+            guarded.check()
+            await self._start(allocation, container_id)
+            try:
+                guarded.check()
+            except LaunchError:
+                for workload in await docker.workloads_of(allocation.uid):
+                    async with talking():  # at once, and with whatever it has printed
+                        await docker.client.containers.container(workload.id).delete(force=True, v=True)
+                raise
 
     async def _start(self, allocation: DeviceAllocation, container_id: str) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The agent's record of which attempt holds which devices. It is on disk before anything acts on it."""
+"""The agent's record of which attempt holds which devices. It is on disk before anything is started on it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +41,7 @@ class Claim(Model):
     owner: Owner
     devices: dict[str, list[Device]]
     runtime: RuntimeName = RuntimeName.DOCKER
+    is_hold: bool = False
     spec: DeviceRuntimeSpec | None = None
     # Kept before we stop a container, or after a crash its exit would look like its own.
     ending: Ending | None = None
@@ -64,6 +65,7 @@ class Ledger:
         if stored.claims and stored.node != node:
             advice = f"give --node-name {stored.node} until its allocations have ended"
             raise UserError(f"{file.parent} holds devices for the node {stored.node}, not {node}: {advice}")
+        self.problem: str | None = None  # the file is behind, so nothing may start; what runs can still end
         self._file = file
         self._node = node
         self._claims = {claim.owner.uid: claim for claim in stored.claims}
@@ -84,6 +86,14 @@ class Ledger:
     def drop(self, uid: str) -> None:
         self._save({key: claim for key, claim in self._claims.items() if key != uid})
 
+    def catch_up(self) -> None:
+        if self.problem:
+            self._save(self._claims)
+
     def _save(self, claims: dict[str, Claim]) -> None:
-        write_private(self._file, _File(node=self._node, claims=list(claims.values())).model_dump_json().encode())
         self._claims = claims
+        try:
+            write_private(self._file, _File(node=self._node, claims=list(claims.values())).model_dump_json().encode())
+            self.problem = None
+        except OSError as error:
+            self.problem = f"the agent cannot write to {self._file.parent}: {error.strerror}"

@@ -23,6 +23,7 @@ from yarn_operator.agent.inventory import Inventory
 from yarn_operator.agent.job import Job
 from yarn_operator.agent.kept_logs import KeptLogs
 from yarn_operator.agent.ledger import Ledger
+from yarn_operator.agent.mount_guard import MountGuard
 from yarn_operator.agent.quarantine import QUARANTINE_FILE, Quarantine
 from yarn_operator.agent.report import Reporter
 from yarn_operator.agent.rivals import find_rivals
@@ -49,7 +50,7 @@ log = logging.getLogger(__name__)
 
 FIRST_ANSWER_SECONDS = 5
 SCANS_PER_SWEEP = 20
-SCANS_PER_RIVAL_CHECK = 5
+SCANS_PER_API_CHECK = 5
 
 
 def _own_address(api: Api) -> str:
@@ -109,16 +110,17 @@ class Agent:
             allocator=Allocator(config, inventory, ledger, runtimes, allocations, nodes, self._on_release),
             runtimes=runtimes,
             files=setup.files,
+            mounts=MountGuard(name, config, setup.files),
             kept_logs=KeptLogs(folder / "logs"),
         )
-        self._heartbeat = Heartbeat(api, namespace, name, f"{socket.gethostname()}:{folder}", config.heartbeat_seconds)
+        # Hosts that were cloned from one image differ in their boot ids alone.
+        identity = f"{socket.gethostname()}:{folder} (boot {host.boot_id()[:8]})"
+        self._heartbeat = Heartbeat(api, namespace, name, identity, config.heartbeat_seconds)
         self._reporter = Reporter(self._node, nodes, host, self._scripts)
 
     async def run(self) -> None:
         api, setup = self._node.api, self._setup
-        server = Server(self._node).listening(
-            self._caches, setup.folder / "pki", self._address, setup.port, setup.metrics_port
-        )
+        server = Server(self._node).listening(self._caches, self._address, setup.port, setup.metrics_port)
         async with server as self._reporter.endpoint:
             await at_start(partial(check_crds, api, (DeviceAllocation, YarnNode, YarnTicket)))
             await run_watching(api, self._caches, self._work)
@@ -130,13 +132,14 @@ class Agent:
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
             group.create_task(self._heartbeat.keep())
             group.create_task(node.events.keep_posting())
+            group.create_task(self._repeat(node.identify_cluster, interval * SCANS_PER_API_CHECK))
             group.create_task(
                 self._repeat(lambda: node.kept_logs.sweep(node.api, node.cluster), interval * SCANS_PER_SWEEP)
             )
             for runtime in node.runtimes.by_type.values():
                 group.create_task(self._repeat(partial(runtime.follow, self._on_runtime_event), interval))
             steps = self._scripts.schedule + [(partial(node.inventory.rescan, each), interval) for each in plugins]
-            steps.append((self._look_for_rivals, interval * SCANS_PER_RIVAL_CHECK))
+            steps.append((self._look_for_rivals, interval * SCANS_PER_API_CHECK))
             answered = [asyncio.Event() for _ in steps]
             for (step, pause), event in zip(steps, answered, strict=True):
                 group.create_task(self._repeat(step, pause, event.set))
@@ -168,7 +171,7 @@ class Agent:
         """Wake each job for which anything has changed."""
         seen: dict[str, list[object]] = defaultdict(list)
         for claim in self._node.ledger:
-            seen[claim.owner.uid].append(self._node.inventory.fault_among(claim.refs))
+            seen[claim.owner.uid].extend((claim.owner.cluster, self._node.inventory.fault_among(claim.refs)))
         for allocation in self._node.allocations:
             seen[allocation.uid].append(allocation.metadata.resource_version)
         for workload in self._node.runtimes.snapshot:
@@ -216,6 +219,7 @@ class Agent:
     async def _keep_looking_at_runtimes(self) -> None:
         while True:
             await until_set(self._runtime_changed, self._node.config.rescan_seconds)
+            self._node.ledger.catch_up()
             await self._look_at_runtimes()
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from yarn_operator.agent.config import AgentConfig
+from yarn_operator.agent.config import AgentConfig, AllowedMount
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.host_files import OWN_FILES, HostFiles
 from yarn_operator.api.base import GROUP, Metadata
@@ -34,6 +34,13 @@ class Permitted:
     person: Person | None = None
 
 
+def _leads_out(allowed: AllowedMount, config: AgentConfig, files: HostFiles) -> bool:
+    """An allowed path inside a writable one is the users' to replace with a link."""
+    outer = (files.resolve(each.path) for each in config.allowed_mounts if not each.read_only)
+    above, target = [files.resolve(each) for each in allowed.path.parents], files.resolve(allowed.path)
+    return any(not target.is_relative_to(root) for root in outer if any(each.is_relative_to(root) for each in above))
+
+
 def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
     def refuse(why: str) -> LaunchError:
         return LaunchError("MountNotAllowed", f"hostPath {mount.host_path} {why}")
@@ -41,6 +48,7 @@ def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
     try:
         path = files.resolve(mount.host_path)
         covering = [each for each in config.allowed_mounts if path.is_relative_to(files.resolve(each.path))]
+        covering = [each for each in covering if not _leads_out(each, config, files)]
         exists = covering and files.here(path).exists()
     except OSError as error:
         raise refuse(f"cannot be resolved: {error}") from None

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from yarn_operator.agent.attributes import host_attributes
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.host import Host
 from yarn_operator.agent.scripts import Scripts
+from yarn_operator.agent.unknown_work import advice, stop_unknown, unknown_work
 from yarn_operator.api.base import Condition, condition
 from yarn_operator.api.names import REPORTED_PREFIX
-from yarn_operator.api.node import CLEAR_QUARANTINE, AgentReport, Endpoint, PortRange, YarnNode
+from yarn_operator.api.node import CLEAR_QUARANTINE, STOP_UNKNOWN, AgentReport, Endpoint, PortRange, YarnNode
 from yarn_operator.api.quantity import CPU, MEMORY, to_amount, to_quantities
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, MERGE_PATCH, ApiError
@@ -51,25 +53,45 @@ class Reporter:
     async def _report(self) -> None:
         while (current := next(iter(self._nodes), None)) is None:
             await self._nodes.create(YarnNode.manifest(self._node.node_name))
-        if CLEAR_QUARANTINE in current.metadata.annotations:
-            await self._clear_quarantine(current)
+        if {CLEAR_QUARANTINE, STOP_UNKNOWN} & current.metadata.annotations.keys():
+            await self._obey(current)
         report = self._build(current)
         if not current.status.shows(report):
             await self._nodes.apply_status(current, report, MANAGER)
             self._record_news(current, report)
         self.reported.set()
 
-    async def _clear_quarantine(self, current: YarnNode) -> None:
-        """The annotation is a request, and is taken off first, so that it cannot also clear a later fault."""
-        names = current.metadata.annotations[CLEAR_QUARANTINE].replace(",", " ").split()
-        patch = {"resourceVersion": current.metadata.resource_version, "annotations": {CLEAR_QUARANTINE: None}}
-        body = {"metadata": patch}
-        self._nodes.observe(await self._node.api.request("PATCH", current.own_path, body, content_type=MERGE_PATCH))
-        if cleared := self._node.inventory.clear_quarantine(names):
-            self._node.events.record(current, "QuarantineCleared", f"an admin cleared {', '.join(cleared)}")
-        else:
-            message = f"{CLEAR_QUARANTINE} names no device of this node: {', '.join(names)}"
-            self._node.events.record(current, "UnknownDevice", message, warning=True)
+    async def _obey(self, current: YarnNode) -> None:
+        """These annotations are requests, and come off first, so that they cannot apply to what comes later."""
+        node, annotations = self._node, current.metadata.annotations
+        requests: dict[str, tuple[Callable[[list[str]], list[str]], str, str, str, str]] = {
+            CLEAR_QUARANTINE: (
+                node.inventory.clear_quarantine,
+                "QuarantineCleared",
+                "cleared",
+                "UnknownDevice",
+                "no device",
+            ),
+            STOP_UNKNOWN: (
+                partial(stop_unknown, node),
+                "UnknownWorkStopped",
+                "stopped",
+                "NoSuchWork",
+                "no unknown work",
+            ),
+        }
+        patch = {"resourceVersion": current.metadata.resource_version, "annotations": dict.fromkeys(requests)}
+        self._nodes.observe(
+            await node.api.request("PATCH", current.own_path, {"metadata": patch}, content_type=MERGE_PATCH)
+        )
+        for key in requests.keys() & annotations.keys():
+            act, done, verb, missed, nothing = requests[key]
+            if found := act(names := annotations[key].replace(",", " ").split()):
+                node.events.record(current, done, f"an admin {verb} {', '.join(found)}")
+            else:
+                node.events.record(
+                    current, missed, f"{key} names {nothing} of this node: {', '.join(names)}", warning=True
+                )
 
     def _build(self, current: YarnNode) -> AgentReport:
         config, runtimes, scripts, plugins = (
@@ -88,6 +110,13 @@ class Reporter:
         for source in (*(each.node_attributes for each in plugins), config.attributes, scripts.attributes):
             attributes |= source
 
+        unknown = unknown_work(self._node)
+        illnesses = {
+            "DockerUnavailable": runtimes.problem,
+            "StateFolderFailed": self._node.ledger.problem,
+            "HealthScript": scripts.health_problem,
+        }
+
         def check(kind: str, failure: str, problem: str | None) -> Condition:
             return condition(current.status.conditions, kind, not problem, failure if problem else kind, problem or "")
 
@@ -96,16 +125,14 @@ class Reporter:
             runtimes=list(map(str, runtimes.offered)),
             devices=devices,
             reported_attributes={f"{REPORTED_PREFIX}/{name}": value for name, value in attributes.items()},
+            unknown_work=unknown,
             endpoint=self.endpoint,
             host_ip=self._node.host_ip,
             gang_ports=[PortRange(first=first, last=last) for first, last in config.gang_ports],
             simulated=self._host.simulated,
             conditions=[
-                check(
-                    "Healthy",
-                    "DockerUnavailable" if runtimes.problem else "HealthScript",
-                    runtimes.problem or scripts.health_problem,
-                ),
+                check("Healthy", *next((each for each in illnesses.items() if each[1]), ("", None))),
+                check("WorkKnown", "UnknownWork", advice(self._node.node_name, unknown)),
                 check("RuntimesOffered", "RuntimeUnavailable", runtimes.withheld),
                 check("PluginsWorking", "PluginFailed", "; ".join(each.problem for each in plugins if each.problem)),
                 check("AttributesReported", "ScriptFailed", scripts.attribute_problem),

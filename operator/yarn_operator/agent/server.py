@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import ssl
+import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -95,17 +96,18 @@ class Server:
 
     @asynccontextmanager
     async def listening(
-        self, caches: Sequence[Cache[Any]], pki: Path, address: str, port: int | None, metrics_port: int | None
+        self, caches: Sequence[Cache[Any]], address: str, port: int | None, metrics_port: int | None
     ) -> AsyncIterator[Endpoint]:
         """Clients trust the certificate by its fingerprint in our YarnNode, which no other agent can write."""
-        pair = Authority(pki, "agent").issue("agent", serves=["yarn-agent"])
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(*pair)
+        with tempfile.TemporaryDirectory() as scratch:
+            pair = Authority(Path(scratch), "agent").issue("agent", serves=["yarn-agent"])
+            tls.load_cert_chain(*pair)
+            fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pair.certificate.read_text())).hexdigest()
         routes = [web.get("/v1/stream", self._stream), web.get("/v1/devices", self._devices)]
         async with (
             serving(routes, address, port, tls) as port,
             serving(probe_routes(caches, self._metrics), address, metrics_port) as metrics_port,
         ):
             log.info("Listening on %s: port %s for kubectl yarn, and %s for metrics", address, port, metrics_port)
-            fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pair.certificate.read_text())).hexdigest()
             yield Endpoint(address=self._node.host_ip, port=port, fingerprint=fingerprint, metrics_port=metrics_port)

@@ -36,6 +36,11 @@ _AGENT_CHECKS = [
         " && (!has(object.status.grant) || object.status.?grant == oldObject.status.?grant)",
         "an agent cannot change an allocation's queue or grant",
     ),
+    (
+        "deviceallocations",
+        "!has(object.status.reservation) && (object.status.phase != 'Pending' || !has(object.status.nodeName))",
+        "an agent cannot reserve room, or keep an allocation that it requeues",
+    ),
     ("yarntickets", "oldObject.spec.?node.orValue('') == variables.node", "an agent can take only its own tickets"),
     (
         "events",

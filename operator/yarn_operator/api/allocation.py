@@ -14,6 +14,7 @@ from yarn_operator.api.base import (
     Column,
     Conditions,
     Model,
+    Moment,
     Resource,
     Seconds,
     condition,
@@ -137,7 +138,7 @@ class Eviction(Model):
     """Why, in one word."""
     message: str = ""
     """Why, for a person."""
-    deadline: datetime | None = None
+    deadline: Moment | None = None
     """When its grace period ends, if the agent acts at once."""
     grace_period_seconds: int | None = None
     """The time between SIGTERM and SIGKILL: its own, capped by its queue."""
@@ -150,9 +151,9 @@ class Reservation(Model):
     """The node on which room is kept for it."""
     pools: dict[str, str] = {}
     """The pools there."""
-    since: datetime
+    since: Moment
     """When it first reserved. The older of two reservations comes first."""
-    start_by: datetime | None = None
+    start_by: Moment | None = None
     """When the deadlines of the work in its way end. Shorter work may use the room until then."""
     preempting: bool = False
     """Others are being stopped for it, so nobody may use the room."""
@@ -165,7 +166,7 @@ class Grant(Model):
     """Its deadline if it names none."""
     max_deadline_seconds: int | None = None
     """The longest that its deadline can be."""
-    backfill_until: datetime | None = None
+    backfill_until: Moment | None = None
     """It uses room that is reserved from this time. It cannot raise its deadline, and no grace period lasts longer."""
 
     def deadline(self, asked: int | None) -> int | None:
@@ -237,9 +238,9 @@ class AllocationStatus(Model):
     """The node's address."""
     ports: list[Port] | None = None
     """The container's ports."""
-    start_time: datetime | None = None
+    start_time: Moment | None = None
     """When the container started, or the hold began."""
-    completion_time: datetime | None = None
+    completion_time: Moment | None = None
     """When it succeeded or failed."""
     exit_code: int | None = None
     """The container's exit code."""

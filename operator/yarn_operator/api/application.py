@@ -1,11 +1,9 @@
 """YarnApplication: allocations that belong together."""
 
-from datetime import datetime
-
 from pydantic import ConfigDict, Field
 
 from yarn_operator.api.allocation import AllocationSpec
-from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Resource, rules
+from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Moment, Resource, rules
 from yarn_operator.api.queue import Name, Quantities
 
 INDEX_LABEL = f"{GROUP}/completion-index"
@@ -81,7 +79,7 @@ class ApplicationStatus(Model):
     """How much more its user could start in its queue now."""
     resource_seconds: dict[str, int] = {}
     """Its use over time until accountedUntil, in cpu-seconds, byte-seconds and device-seconds."""
-    accounted_until: datetime | None = None
+    accounted_until: Moment | None = None
     """When `used` last changed. Add `used` times the seconds since then for the figure now."""
     preemption: list[PreemptionFigures] = []
     """YARN's TempAppPerPartition."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 GROUP = "yarn-operator.dev"
@@ -15,6 +15,12 @@ MAX_SECONDS = 10**9
 
 Json = dict[str, Any]
 Seconds = Annotated[int, Field(ge=0, le=MAX_SECONDS)]
+
+_EARLIEST, _LATEST = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+# A host's clock can say anything, and the year 9999 plus a deadline would stop the scheduler.
+Moment = Annotated[
+    datetime, AfterValidator(lambda it: min(max(it.replace(tzinfo=it.tzinfo or UTC), _EARLIEST), _LATEST))
+]
 
 WIRE_FORMAT = ConfigDict(
     alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, use_attribute_docstrings=True
@@ -71,7 +77,7 @@ class Condition(Model):
     """Why, in one word."""
     message: str = ""
     """Why, for a person."""
-    last_transition_time: datetime | None = None
+    last_transition_time: Moment | None = None
     """When the status last changed."""
 
 

@@ -1,17 +1,18 @@
 """YarnNode: YARN's NodeReport. The agent and the operator each write their own part of its status."""
 
 from collections.abc import Collection
-from datetime import datetime
 from enum import StrEnum
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Resource, Seconds, rules
+from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Moment, Resource, Seconds, rules
+from yarn_operator.api.container import PortNumber
 from yarn_operator.api.names import LEADER_LEASE, whole_device
 from yarn_operator.api.quantity import Quantity
 
 CLEAR_QUARANTINE = f"{GROUP}/clear-quarantine"
+STOP_UNKNOWN = f"{GROUP}/stop-unknown"
 
 
 def names_device(names: Collection[str], resource: str, device_id: str) -> bool:
@@ -83,10 +84,21 @@ class Endpoint(Model):
 
 
 class PortRange(Model):
-    first: int
+    first: PortNumber
     """The first port."""
-    last: int
+    last: PortNumber
     """The last port."""
+
+
+class UnknownWork(Model):
+    name: str
+    """Its allocation's NAMESPACE/NAME, in the cluster that started it."""
+    uid: str
+    """That allocation's UID."""
+    container_id: str | None = Field(default=None, alias="containerID")
+    """Its container. Left out: it is a hold."""
+    devices: list[str] = []
+    """The ids of the devices that stay held for it."""
 
 
 class AgentReport(Model):
@@ -98,17 +110,19 @@ class AgentReport(Model):
     """Every device that its plugins find."""
     reported_attributes: dict[str, str] = {}
     """The attributes that its agent reports, all under nm.yarn.io/."""
+    unknown_work: list[UnknownWork] = []
+    """What runs here from before a restore, or for another cluster. It goes on until it ends or an admin stops it."""
     endpoint: Endpoint | None = None
     """Where its agent listens."""
     host_ip: str | None = Field(default=None, alias="hostIP")
     """The address at which its containers' ports are published."""
-    gang_ports: list[PortRange] = []
+    gang_ports: list[PortRange] = Field(default=[], max_length=16)
     """The ports on which gangs may meet here."""
     simulated: bool = False
     """The hardware is made up, by --simulate."""
     conditions: Conditions = []
-    """Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered and
-    AttributesReported."""
+    """Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered,
+    AttributesReported and WorkKnown."""
 
 
 class OperatorReport(Model):
@@ -120,7 +134,7 @@ class OperatorReport(Model):
     """Used and usable amounts, in one line."""
     attributes: dict[str, str] = {}
     """Reported and assigned attributes together: what nodeAttributes can ask for."""
-    decommission_start_time: datetime | None = None
+    decommission_start_time: Moment | None = None
     """When the operator first saw spec.decommission."""
     conditions: Conditions = []
 

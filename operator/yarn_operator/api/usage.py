@@ -1,10 +1,8 @@
 """YarnUsage: who used what on one day."""
 
-from datetime import datetime
-
 from pydantic import ConfigDict
 
-from yarn_operator.api.base import Column, Model, Resource, rules
+from yarn_operator.api.base import Column, Model, Moment, Resource, rules
 
 
 class UsageEntry(Model):
@@ -23,7 +21,7 @@ class UsageEntry(Model):
 
 
 class UsageStatus(Model):
-    accounted_until: datetime | None = None
+    accounted_until: Moment | None = None
     """When use last changed, or the day ended. For the newest record, add `held` times the seconds since."""
     entries: list[UsageEntry] = []
     """One for each user, queue, resource and model."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from yarn_operator.cli.options import (
     state_dir_or_default,
 )
 from yarn_operator.support.addresses import LOOPBACK
-from yarn_operator.support.errors import UserError
+from yarn_operator.support.errors import Restart, UserError
 from yarn_operator.support.state_folder import sole_use
 
 if TYPE_CHECKING:
@@ -189,6 +190,28 @@ def agent(
         asyncio.run(run_agent(setup, joined if joined.exists() else None))
 
 
+@app.command()
+def backup(file: Annotated[Path, typer.Argument(help="The file to write.")], state_dir: StateDir = None) -> None:
+    """Save the data and keys of an `up` while it runs."""
+    from yarn_operator.embedded import backups
+
+    asyncio.run(backups.back_up(state_dir_or_default(state_dir, "up"), file))
+    print(f"Wrote {file}. It holds the cluster's keys and Secrets, so keep it private.")
+
+
+@app.command()
+def restore(file: Annotated[Path, typer.Argument(help="What `backup` wrote.")], state_dir: StateDir = None) -> None:
+    """Put a backup in place for the next `up`. No agent will stop a container that the backup does not know."""
+    from yarn_operator.embedded import backups
+
+    with sole_use(folder := state_dir_or_default(state_dir, "up")):
+        replaced = asyncio.run(backups.restore(file, folder, DEFAULT_NAMESPACE))
+    print(
+        f"Restored into {folder}. Start `yarn-operator up`."
+        + (f" What was there is in {replaced}." if replaced else "")
+    )
+
+
 class Output(StrEnum):
     TEXT = "text"
     JSON = "json"
@@ -227,6 +250,8 @@ def main() -> None:
     logging.getLogger("yarn_operator").setLevel(logging.INFO)
     try:
         app(prog_name="yarn-operator")
+    except* Restart:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except* (UserError, OSError) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):

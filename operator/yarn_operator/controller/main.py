@@ -215,7 +215,7 @@ class Controller:
             except ApiError as error:
                 if error.status not in (CONFLICT, NOT_FOUND):  # those two only mean that our picture was behind
                     log.warning("%s", error)
-                    self._in_doubt = True
+                    self._in_doubt |= not error.is_refusal
                 return False
             return True
 

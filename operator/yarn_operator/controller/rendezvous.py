@@ -18,7 +18,7 @@ def meeting_place(members: Sequence[Job], node: NodeStatus, taken: set[tuple[str
     first, address = members[0], node.host_ip or ""
     # A write that was cut short may have told some of them already.
     told = next((it for job in members if (it := job.status.rendezvous) and it.address == address), None)
-    offered = (port for each in node.gang_ports for port in range(each.first, min(each.last, 65535) + 1))
+    offered = (port for each in node.gang_ports for port in range(each.first, each.last + 1))
     free = [port for port in offered if (address, port) not in taken]
     # Each attempt tries another, in case a program that we know nothing of listens there.
     turn = zlib.crc32(first.allocation.uid.encode()) + first.status.attempt

@@ -10,6 +10,7 @@ from yarn_operator.api.quantity import CPU, MEMORY
 from yarn_operator.api.usage import UsageEntry, UsageStatus, YarnUsage
 
 UNITS = {CPU: 1000, MEMORY: 2**30}
+LOOK_BACK = timedelta(days=366)  # for the first record, as a wrong clock may date a start in any year
 NEVER = datetime.max.replace(tzinfo=UTC)
 Key = tuple[str, str, str, str]  # the user, the queue, the resource and the model
 
@@ -60,7 +61,7 @@ def next_step(records: Sequence[YarnUsage], allocations: Iterable[DeviceAllocati
         if not spans:
             return None
         first = min(span.start for span in spans)
-        since = max(since or first, first)
+        since = max(since or now - LOOK_BACK, first)
     until, day = min(now, end_of_day(since)), since.astimezone(UTC).date().isoformat()
     if until < since:
         return None

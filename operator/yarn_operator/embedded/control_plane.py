@@ -30,6 +30,7 @@ class Listener(VersionedFile):
 
     port: int = 0
     address: str = LOOPBACK
+    etcd_port: int = 0  # for `backup`
 
     @property
     def ip(self) -> str:
@@ -70,7 +71,7 @@ def _free_port(ip: str = LOOPBACK, port: int = 0) -> int:
 def _choose_listener(folder: Path, address: str | None, port: int | None) -> Listener:
     file = folder / "up.json"
     last = read_versioned(Listener, file) or Listener()
-    chosen = Listener(address=address or last.address, port=port or last.port)
+    chosen = Listener(address=address or last.address, port=port or last.port, etcd_port=_free_port())
     if ipaddress.ip_address(chosen.ip).is_unspecified:
         raise UserError("--address goes into kubeconfigs, so give one at which other hosts reach this one")
     try:
@@ -171,7 +172,7 @@ async def control_plane(
     # etcd has an authority of its own, or any user's certificate would open it.
     authority, etcd_authority = Authority(pki, "cluster"), Authority(pki, "etcd")
     _write_admins_kubeconfig(kubeconfig, listener, authority)
-    etcd_url = f"https://{LOOPBACK}:{_free_port()}"
+    etcd_url = f"https://{LOOPBACK}:{listener.etcd_port}"
 
     with ExitStack() as running:
 

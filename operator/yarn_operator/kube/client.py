@@ -24,6 +24,7 @@ UNAUTHORIZED = 401
 FORBIDDEN = 403
 NOT_FOUND = 404
 CONFLICT = 409
+APPLY_PATCH = "application/apply-patch+yaml; charset=utf-8"  # without the charset, the client would encode it again
 MERGE_PATCH = "application/merge-patch+json"
 
 
@@ -88,7 +89,9 @@ class Api:
     async def apply(self, path: str, body: Json, manager: str) -> Json:
         """Server-side apply: the manager's fields become exactly these, and others' stay."""
         query = {"fieldManager": manager, "force": "true"}
-        return await self.request("PATCH", path, body, query=query, content_type="application/apply-patch+yaml")
+        # The server reads this as YAML, which refuses JSON's way of writing an emoji, and some raw characters.
+        text = json.dumps(body, ensure_ascii=False).replace("\x7f", "\\x7f").encode("ascii", "backslashreplace")
+        return await self.request("PATCH", path, text, query=query, content_type=APPLY_PATCH)
 
 
 def write_kubeconfig(file: Path, server: str, authority: bytes, user: str, credentials: Json) -> None:

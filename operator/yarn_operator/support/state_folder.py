@@ -61,3 +61,11 @@ def sole_use(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"another yarn-operator uses {folder}: stop it, or give another --state-dir") from None
         yield
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        with sole_use(folder):
+            return False
+    except UserError:
+        return True

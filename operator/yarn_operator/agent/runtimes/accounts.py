@@ -54,7 +54,7 @@ class Accounts:
     def _stored(self, text: str) -> str:
         file = self._folder / hashlib.sha256(text.encode()).hexdigest()
         self._folder.mkdir(exist_ok=True)
-        if not file.exists():
+        if not file.exists() or file.read_bytes() != text.encode():
             write_private(file, text.encode())
         file.chmod(0o644)
         return str(file)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -44,7 +45,7 @@ class PodRuntime:
     def get(self, claim_uid: str) -> Prepared | None:
         return self._prepared.get(claim_uid)
 
-    def _save(self, record: Prepared) -> None:
+    def save(self, record: Prepared) -> None:
         self._folder.mkdir(exist_ok=True)
         write_private(self._folder / f"{record.claim_uid}.json", record.model_dump_json().encode())
         self._prepared[record.claim_uid] = record
@@ -52,12 +53,15 @@ class PodRuntime:
 
     def prepare(self, record: Prepared, specs: Mapping[str, DeviceRuntimeSpec]) -> None:
         """The record is on disk before any container can be given the devices. `specs` are by request."""
-        self._save(record.but(paths=[each.host_path for spec in specs.values() for each in spec.device_mounts]))
+        self.save(record.but(paths=[each.host_path for spec in specs.values() for each in spec.device_mounts]))
         self.cdi.publish(record.claim_uid, {record.cdi_device(request): spec for request, spec in specs.items()})
 
     def release(self, claim_uid: str) -> None:
         if record := self._prepared.get(claim_uid):
-            self._save(record.but(released=True))
+            self._prepared[claim_uid] = record.but(released=True)
+            with suppress(OSError):  # on a full disk, a restart finds that the claim has gone
+                self.save(self._prepared[claim_uid])
+            self._changed.set()
             self._forget_unused()
 
     def _forget_unused(self) -> None:

@@ -3,15 +3,19 @@
 import asyncio
 import fcntl
 import json
+import logging
 import os
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.ledger import Owner
@@ -20,10 +24,11 @@ from yarn_operator.agent.runtimes.base import EngineAway, Notify, Output, Worklo
 from yarn_operator.agent.runtimes.log_files import file_logs, trim
 from yarn_operator.agent.runtimes.process_config import oci_config
 from yarn_operator.api.allocation import DeviceRef
-from yarn_operator.api.base import Model
 from yarn_operator.api.quantity import Amounts
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
-from yarn_operator.support.state_folder import write_private
+from yarn_operator.support.state_folder import VersionedFile, write_private
+
+log = logging.getLogger(__name__)
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this fixed number
@@ -33,8 +38,7 @@ KILL_SECONDS = 30
 UNKNOWN_EXIT = 255
 
 
-class _Record(Model):
-    version: int = 1
+class _Record(VersionedFile):
     owner: Owner
     devices: list[DeviceRef]
     device_paths: list[str]
@@ -46,8 +50,14 @@ def _find_tool() -> str | None:
     return shutil.which("runc", path=path) or shutil.which("crun", path=path)
 
 
+def is_on_host() -> bool:
+    return (
+        "KUBERNETES_SERVICE_HOST" not in os.environ and str(Path("/proc/self/ns/pid").readlink()) == HOST_PID_NAMESPACE
+    )
+
+
 def why_unavailable() -> str | None:
-    if "KUBERNETES_SERVICE_HOST" in os.environ or str(Path("/proc/self/ns/pid").readlink()) != HOST_PID_NAMESPACE:
+    if not is_on_host():
         return "the default runtime needs the agent to be installed on the host itself, not in a container"
     if os.geteuid() != 0:
         return "the default runtime needs the agent to run as root"
@@ -56,7 +66,7 @@ def why_unavailable() -> str | None:
 
 def _is_supervised(bundle: Path) -> bool:
     """The supervisor has this lock from birth, and only its death lets go of it."""
-    with (bundle / "lock").open() as lock:
+    with (bundle / "lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -74,6 +84,7 @@ class ProcessRuntime:
         self._max_log_bytes = max_log_bytes
         self._runc = [_find_tool() or "runc", "--root", "/run/yarn-operator/runc"]
         self._cleaned_up: set[str] = set()
+        self._damaged: set[Path] = set()
 
     def _bundles(self, uid: str = "*") -> list[Path]:
         return sorted(record.parent for record in self._folder.glob(f"yarn-{uid}-*/record.json"))
@@ -107,10 +118,23 @@ class ProcessRuntime:
                 continue
         return found
 
+    def _record(self, bundle: Path) -> _Record:
+        """If it is damaged, the folder's name still says whose it is, and the ledger or the API server has the rest."""
+        try:
+            return _Record.model_validate_json((bundle / "record.json").read_bytes())
+        except ValidationError:
+            if bundle not in self._damaged:
+                log.warning("%s/record.json is damaged", bundle)
+                self._damaged.add(bundle)
+            uid, _, attempt = bundle.name.removeprefix("yarn-").rpartition("-")
+            owner = Owner(cluster="", namespace="unknown", name=bundle.name, uid=uid, attempt=int(attempt))
+            return _Record(owner=owner, devices=[], device_paths=[], grace_seconds=KILL_SECONDS)
+
     async def _inspect(self, bundle: Path) -> Workload:
         live, file = await self._is_live(bundle), bundle / "result.json"
-        record = _Record.model_validate_json((bundle / "record.json").read_bytes())
-        result = json.loads(file.read_bytes()) if file.exists() else {}
+        record, result = self._record(bundle), {}
+        with suppress(FileNotFoundError, ValueError):
+            result = dict(json.loads(file.read_bytes()))
         return Workload(
             runtime=RuntimeName.DEFAULT,
             id=bundle.name,
@@ -201,7 +225,7 @@ class ProcessRuntime:
     async def stop(self, workload: Workload, grace_seconds: int | None = None) -> None:
         bundle = self._folder / workload.id
         if grace_seconds is None:
-            grace_seconds = _Record.model_validate_json((bundle / "record.json").read_bytes()).grace_seconds
+            grace_seconds = self._record(bundle).grace_seconds
         for signal, patience in (("TERM", grace_seconds), ("KILL", KILL_SECONDS)):
             if workload.live:
                 await self._ask_runc("kill", workload.id, signal)

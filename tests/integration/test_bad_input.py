@@ -1,0 +1,112 @@
+"""Odd input, against the real API server and Docker. What the schemas refuse is in test_resources.py."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from image import IMAGE
+from tests.integration.lab import GPU, docker, inspect, shell_in, until
+from tests.support import gpus, require
+from yarn_operator.agent.config import AgentConfig
+from yarn_operator.agent.host_files import OWN_FILES
+from yarn_operator.agent.mount_guard import MountGuard
+from yarn_operator.agent.policy import permit
+from yarn_operator.api.base import Metadata
+from yarn_operator.api.container import Container
+
+ODD = "a b\t'\"$(id)`id`;%s{0}\\ \n=é\u202e\U0001f600\x1b[31m\x7f\x85\ufffe"
+SWAPPER = """
+from pathlib import Path
+from yarn_operator.plugins import Device, DevicePlugin
+
+class Swapper(DevicePlugin):
+    resource_name = "test.dev/swap"
+    def __init__(self, data): self.data = Path(data)
+    def get_devices(self): return [Device("0")]
+    def on_devices_allocated(self, devices, runtime):  # the agent has checked the mounts by now
+        (self.data / "mine").rename(self.data / "moved")
+        (self.data / "mine").symlink_to(self.data.parent / "private")
+"""
+
+
+@pytest.fixture
+def data(lab):
+    for folder in ("data/mine", "private"):
+        (lab.folder / folder).mkdir(parents=True)
+        (lab.folder / folder / "file").write_text(folder)
+    return lab.folder / "data"
+
+
+def mounting(path):
+    return {"mounts": [{"hostPath": str(path), "mountPath": "/m"}]}
+
+
+def test_odd_text_stays_text_and_what_cannot_run_fails_alone(lab):
+    lab.create("NodeAttribute", "odd", {"name": "odd", "value": ODD, "nodes": ["n1"]})
+    lab.up(gpus(1))
+    wants = [{"key": "odd", "operator": "In", "values": [ODD]}]
+    status = lab.run(
+        ".".join(["a" * 62] * 4), container={"env": [{"name": "é $x", "value": ODD}]}, nodeAttributes=wants
+    )
+    assert f"é $x={ODD}" in inspect(status["containerID"])["Config"]["Env"]
+
+    cannot_run = {
+        "nul-in-env": {"env": [{"name": "A", "value": "a\0b"}]},
+        "nul-in-command": {"command": ["true", "a\0b"]},
+        "huge-shm": {"shmSize": "9999999Ei"},
+        "upper-case-image": {"image": "NoSuch/Image:1", "imagePullPolicy": "Never"},
+        "no-program": {"command": [ODD]},
+    }
+    for name, container in cannot_run.items():
+        lab.submit(name, {"cpu": "10m"}, script="true", container=container)
+    waits = {"queue": "UnknownQueue", "application": "UnknownApplication", "partition": "Unschedulable"}
+    for field in waits:
+        lab.submit(field, {"cpu": "10m"}, **{field: ODD})
+    for name in cannot_run:
+        assert lab.wait(name, "Failed")["message"]
+    for field, reason in waits.items():
+        assert ODD in lab.wait(field, "Pending", reason=reason)["message"]
+    lab.run("ordinary", {"cpu": "10m"})
+    assert "Traceback" not in "".join(each.output() for each in lab.processes)
+
+
+def test_a_link_swapped_in_after_the_check_is_refused(lab, data):
+    (lab.folder / "swapper.py").write_text(SWAPPER)
+    lab.operator()
+    plugins = [{"name": "swapper:Swapper", "options": {"data": str(data)}}]
+    lab.agent(gpus(1), env={"PYTHONPATH": str(lab.folder)}, plugins=plugins, allowedMounts=[str(data)])
+    lab.submit("job", {"test.dev/swap": 1}, "cat /m/file", mounting(data / "mine"))
+    assert "swapped for a link" in lab.wait("job", "Failed", reason="MountNotAllowed")["message"]
+    assert lab.containers("--all") == []
+
+
+def test_as_root_on_the_host_a_swap_at_the_last_moment_changes_nothing(lab, data):
+    require(os.geteuid() == 0, "only root can pin a mount")
+    container = Container(image=IMAGE, **mounting(data / "mine"))
+    config = AgentConfig(allowed_mounts=[str(data)])
+    with MountGuard("test", config, OWN_FILES).guarding(
+        permit(container, config, Metadata(name="ns")), "uid"
+    ) as guarded:
+        (data / "mine").rename(data / "moved")
+        (data / "mine").symlink_to(lab.folder / "private")
+        (mount,) = guarded.permitted.container.mounts
+        flag = f"--mount=type=bind,source={mount.host_path},target=/m"
+        assert docker("run", "--rm", "--pull=never", flag, IMAGE, "cat", "/m/file") == "data/mine"
+    assert not Path(mount.host_path).parent.exists()
+    assert (data / "moved/file").exists()
+
+
+def test_a_container_reaches_only_what_it_was_given(lab, data):
+    lab.up(gpus(1), allowedMounts=[str(data)])
+    status = lab.run("job", {GPU: 1}, container=mounting(data / "mine"))
+    assert shell_in(status, "cat /m/file") == "data/mine"
+    assert "No such file" in shell_in(status, "ls /m/../private /var/run/docker.sock /var/run/secrets")
+    assert shell_in(status, "grep NoNewPrivs /proc/self/status").split() == ["NoNewPrivs:", "1"]
+    assert "not permitted" in shell_in(status, "mknod /tmp/gpu c 195 1")
+    settings = inspect(status["containerID"])["HostConfig"]
+    assert (settings["Privileged"], settings["PidMode"], settings["CapAdd"]) == (False, "", None)
+    until(lambda: "/yarn-operator/pins/" not in Path("/proc/mounts").read_text())
+    for field in ("privileged", "securityContext", "hostPID"):
+        body = {"resources": {GPU: 1}, "container": {"image": IMAGE, field: True}}
+        assert field not in lab.create("DeviceAllocation", field.lower(), body)["spec"]["container"]
