@@ -14,3 +14,5 @@ if [[ ! -f .venv/made-from || $(<.venv/made-from) != "$wanted" ]]; then
   echo "$wanted" >.venv/made-from
 fi
 export PATH=$PWD/.venv/bin:$PATH
+# The tests start hundreds of processes, and each would compile these anew where Python may not write its cache.
+python -m compileall -qq operator || true

@@ -32,6 +32,8 @@ int nvmlSystemGetProcessName(uint pid, char *out, uint size) { return pid == 424
 int nvmlDeviceGetCount_v2(uint *out) { return started ? GIVE(GPUS) : UNINITIALIZED; }
 int nvmlDeviceGetHandleByIndex_v2(uint index, Device *out) { return index == 5 ? LOST : GIVE(&devices[index]); }
 int nvmlDeviceGetUUID(Device d, char *out, uint size) { return d->index == SLICE ? SAY("MIG-a") : SAY("GPU-%d", d->index); }
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device *out) { return GIVE(&devices[uuid[0] == 'M' ? SLICE : uuid[4] - '0']); }
+int nvmlDeviceGetUtilizationRates(Device d, uint *out) { return d->index == SLICE ? NOT_SUPPORTED : GIVE(87); }
 int nvmlDeviceGetName(Device d, char *out, uint size) { return d->index == SLICE ? NOT_SUPPORTED : SAY("Compiled GPU"); }
 int nvmlDeviceGetMinorNumber(Device d, uint *out) { return GIVE(10 + d->index); }
 int nvmlDeviceGetMemoryInfo(Device d, ull *out) { return d->index == 1 ? NOT_SUPPORTED : GIVE(48ull << 30); }

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from image import IMAGE
-from tests.integration.lab import GPU, docker, inspect, shell_in, until
+from tests.integration.lab import GPU, docker, inspect, shell_in
 from tests.support import gpus, require
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.host_files import OWN_FILES
@@ -85,7 +85,7 @@ def test_as_root_on_the_host_a_swap_at_the_last_moment_changes_nothing(lab, data
     require(os.geteuid() == 0, "only root can pin a mount")
     container = Container(image=IMAGE, **mounting(data / "mine"))
     config = AgentConfig(allowed_mounts=[str(data)])
-    with MountGuard("test", config, OWN_FILES).guarding(
+    with MountGuard(lab.folder, config, OWN_FILES).guarding(
         permit(container, config, Metadata(name="ns")), "uid"
     ) as guarded:
         (data / "mine").rename(data / "moved")
@@ -106,7 +106,8 @@ def test_a_container_reaches_only_what_it_was_given(lab, data):
     assert "not permitted" in shell_in(status, "mknod /tmp/gpu c 195 1")
     settings = inspect(status["containerID"])["HostConfig"]
     assert (settings["Privileged"], settings["PidMode"], settings["CapAdd"]) == (False, "", None)
-    until(lambda: "/yarn-operator/pins/" not in Path("/proc/mounts").read_text())
+    (source,) = (it["Source"] for it in inspect(status["containerID"])["Mounts"] if it["Destination"] == "/m")
+    assert source == str(data / "mine") or not Path(source).exists()  # no pin outlasts the start
     for field in ("privileged", "securityContext", "hostPID"):
         body = {"resources": {GPU: 1}, "container": {"image": IMAGE, field: True}}
         assert field not in lab.create("DeviceAllocation", field.lower(), body)["spec"]["container"]

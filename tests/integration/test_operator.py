@@ -84,7 +84,7 @@ def test_one_operator_leads_and_a_paused_leader_gives_up(lab):
     first.popen.send_signal(signal.SIGCONT)
     assert first.popen.wait(30) == 1
     assert "another operator may lead" in first.output()
-    assert "after" not in first.output()
+    assert "/after:" not in first.output()
 
     assert second.stop(signal.SIGTERM) == 0
     assert not lab.request("GET", f"{LEASES}/yarn-operator-leader")["spec"].get("holderIdentity")

@@ -46,8 +46,7 @@ def test_a_clone_with_the_same_host_name_and_folder_is_refused(lab):
     lab.up(gpus(1), heartbeatSeconds=0.5)
     running, holder = lab.run("job"), lab.request("GET", f"{LEASES}/n1")["spec"]["holderIdentity"]
     (lab.folder / "n1/lock").unlink()  # as on another host, the first agent's lock is not in its way
-    (profile := lab.folder / "clone.yaml").write_text(str(gpus(1) | {"bootId": "another"}))
-    flags = ["--node-name=n1", f"--simulate={profile}", f"--state-dir={lab.folder}/n1"]
+    flags = ["--node-name=n1", "--address=127.0.0.2", f"--state-dir={lab.folder}/n1"]
     clone = lab.start("agent", *flags, env=lab.acting_as("yarn-hosts", "n1"))
     assert clone.popen.wait(60) == 1
     assert f"the agent at {holder} is the node n1" in clone.output()

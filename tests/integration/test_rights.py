@@ -48,7 +48,12 @@ def test_an_agent_writes_only_what_is_its_own(lab):
     for name in ("mine", "theirs"):
         lab.bare_node(name, gpus=1)
         lab.submit(name)
-        lab.request("PATCH", lab.path("deviceallocations", f"{name}/status"), {"status": {"nodeName": name}}, MERGE)
+        lab.request(
+            "PATCH",
+            lab.path("deviceallocations", f"{name}/status"),
+            {"status": {"phase": "Scheduled", "nodeName": name}},
+            MERGE,
+        )
         lab.request("POST", lab.path("yarntickets"), ticket("Logs", name, node=name))
     lab.submit("unbound")
     lab.kubectl("create", "secret", "generic", "private", "--from-literal=a=b")
@@ -77,6 +82,7 @@ def test_an_agent_writes_only_what_is_its_own(lab):
         *own_and_others("theirs"),
         ("PATCH", lab.path("deviceallocations", "unbound/status"), {"status": {"nodeName": "mine"}}),
         ("PATCH", own_status, {"status": {"nodeName": "theirs"}}),
+        ("PATCH", own_status, {"status": {"reservation": {"node": "theirs", "since": "2030-01-01T00:00:00Z"}}}),
         ("PATCH", own_status, {"status": {"queue": "richer"}}),
         ("PATCH", lab.path("deviceallocations", "mine"), {"spec": {"priority": 9}}),
         ("DELETE", lab.path("deviceallocations", "mine")),

@@ -50,6 +50,7 @@ def start_up(lab, **keywords):
     return up
 
 
+@pytest.mark.filterwarnings("ignore:Unverified")
 def test_it_is_private_keeps_its_data_and_stops_cleanly(own_lab):
     lab, state = own_lab, own_lab.folder / "state"
     up = start_up(lab)
@@ -58,8 +59,8 @@ def test_it_is_private_keeps_its_data_and_stops_cleanly(own_lab):
 
     addresses = listening_addresses(children)
     assert {host for host, _ in addresses} == {"0100007F"}
-    for _, port in addresses:  # the API server, and both of etcd's
-        with pytest.raises(requests.RequestException), pytest.warns(Warning, match="Unverified"):
+    for _, port in addresses:  # among them the API server's, and both of etcd's
+        with pytest.raises(requests.RequestException):
             requests.get(f"https://127.0.0.1:{int(port, 16)}/version", verify=False, timeout=10).raise_for_status()
     secrets = [state, state / "kubeconfig", *state.glob("pki/*"), state / "etcd"]
     assert [path for path in secrets if path.stat().st_mode & 0o077] == []
@@ -104,18 +105,23 @@ def from_git(folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_an_installed_copy_does_the_main_job(own_lab, source):
+def test_an_installed_copy_does_the_main_job(own_lab):
     lab, venv = own_lab, own_lab.folder / "venv"
-    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    install = [venv / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", source(lab.folder)]
-    subprocess.run(install, check=True)
-    assert list(venv.glob("lib/*/site-packages/yarn_operator-*/licenses/LICENSE"))
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "-q", "--no-compile"]
+
+    def installed(*arguments):
+        subprocess.run([*pip, *arguments], check=True)
+        assert list(venv.glob("lib/*/site-packages/yarn_operator-*/licenses/LICENSE"))
+        return {path: path.read_bytes() for path in venv.glob("lib/*/site-packages/yarn_operator/**/*.*")}
+
+    by_wheel = installed("-c", ROOT / "constraints.txt", from_wheel(lab.folder))
+    assert installed("--force-reinstall", "--no-deps", from_git(lab.folder)) == by_wheel
 
     up = start_up(lab, program=[venv / "bin/yarn-operator"])
     lab.kubectl("apply", "-f", "-", input=(ROOT / "examples/gpu.yaml").read_text())
     lab.kubectl("wait", "--for=condition=Finished", "--timeout=60s", "da/gpu")
-    assert "GPU at /dev/nvidia3" in docker("logs", lab.status("gpu")["containerID"])
+    assert "GPU at /dev/nvidia3" in subprocess.check_output(["kubectl", "yarn", "logs", "gpu"], env=lab.env, text=True)
     assert up.stop(signal.SIGTERM) == 0
 
 

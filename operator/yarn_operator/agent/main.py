@@ -42,7 +42,7 @@ from yarn_operator.kube.client import Api, ApiError, connect
 from yarn_operator.kube.crds import check_crds
 from yarn_operator.kube.events import Events
 from yarn_operator.kube.leases import Heartbeat
-from yarn_operator.kube.watch import at_start, run_watching
+from yarn_operator.kube.watch import at_start, run_watching, until_ready
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.waiting import until_set
 
@@ -110,11 +110,11 @@ class Agent:
             allocator=Allocator(config, inventory, ledger, runtimes, allocations, nodes, self._on_release),
             runtimes=runtimes,
             files=setup.files,
-            mounts=MountGuard(name, config, setup.files),
+            mounts=MountGuard(folder, config, setup.files),
             kept_logs=KeptLogs(folder / "logs"),
         )
-        # Hosts that were cloned from one image differ in their boot ids alone.
-        identity = f"{socket.gethostname()}:{folder} (boot {host.boot_id()[:8]})"
+        # Hosts that were cloned from one image may differ in their addresses alone.
+        identity = f"{self._node.host_ip}, {socket.gethostname()}:{folder}"
         self._heartbeat = Heartbeat(api, namespace, name, identity, config.heartbeat_seconds)
         self._reporter = Reporter(self._node, nodes, host, self._scripts)
 
@@ -122,6 +122,7 @@ class Agent:
         api, setup = self._node.api, self._setup
         server = Server(self._node).listening(self._caches, self._address, setup.port, setup.metrics_port)
         async with server as self._reporter.endpoint:
+            await until_ready(api)
             await at_start(partial(check_crds, api, (DeviceAllocation, YarnNode, YarnTicket)))
             await run_watching(api, self._caches, self._work)
 

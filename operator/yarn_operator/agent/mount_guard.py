@@ -5,6 +5,7 @@ only look again, just before and just after the start.
 """
 
 import ctypes
+import hashlib
 import os
 import stat
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ def _unpin(folder: Path) -> None:
             _libc.mount(None, bytes(pin), None, ctypes.c_ulong(MS_SLAVE | MS_REC), None)
         _libc.umount2(bytes(folder), MNT_DETACH)
         folder.rmdir()
+        folder.parent.rmdir()  # unless it has more
 
 
 @dataclass
@@ -53,10 +55,11 @@ class Guarded:
 
 
 class MountGuard:
-    def __init__(self, node_name: str, config: AgentConfig, files: HostFiles) -> None:
+    def __init__(self, state_dir: Path, config: AgentConfig, files: HostFiles) -> None:
         self._config = config
         self._files = files
-        self._pins = PINS / node_name if os.geteuid() == 0 and is_on_host() else None
+        own = hashlib.sha256(bytes(state_dir)).hexdigest()[:12]
+        self._pins = PINS / own if os.geteuid() == 0 and is_on_host() else None
         for left_by_a_crash in self._pins.glob("*") if self._pins else ():
             _unpin(left_by_a_crash)
 

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from yarn_operator.agent.failure import LaunchError
+from yarn_operator.api.base import Json, Namespace
 from yarn_operator.api.container import Container, EnvVar
 from yarn_operator.api.rights import SECRETS_ROLE
 from yarn_operator.kube.client import FORBIDDEN, Api, ApiError
@@ -13,14 +14,23 @@ DOCKER_HUB = "docker.io"
 LOGINS_KEY = ".dockerconfigjson"
 
 
-async def _read(api: Api, namespace: str, name: str, key: str, optional: bool = False) -> bytes | None:
+async def _find(api: Api, namespace: str, name: str) -> Json | None:
     try:
-        secret = await api.find(f"/api/v1/namespaces/{namespace}/secrets/{name}")
+        return await api.find(path := f"/api/v1/namespaces/{namespace}/secrets/{name}")
+    except ApiError:
+        # An API server that is starting forbids everything. Then this fails too, and the launch is tried again.
+        await api.request("GET", Namespace.path(name=namespace))
+    try:
+        return await api.find(path)
     except ApiError as error:
         if error.status != FORBIDDEN:
             raise
         advice = f"bind the ClusterRole {SECRETS_ROLE} to them there, as `kubectl yarn add-user --secrets` does"
         raise LaunchError("SecretsNotAllowed", f"agents may not read Secrets in {namespace}: {advice}") from None
+
+
+async def _read(api: Api, namespace: str, name: str, key: str, optional: bool = False) -> bytes | None:
+    secret = await _find(api, namespace, name)
     if secret and key in secret.get("data", {}):
         return base64.b64decode(secret["data"][key])
     if optional:

@@ -38,7 +38,7 @@ def rules(*pairs: tuple[str, str]) -> Json:
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(**WIRE_FORMAT, frozen=True)
+    model_config = ConfigDict(**WIRE_FORMAT, frozen=True, defer_build=True)
 
     def wire(self) -> Json:
         return self.model_dump(mode="json", exclude_none=True)

@@ -1,6 +1,7 @@
 """The commands. Each imports its own layer when it runs, so that no process carries another's libraries."""
 
 import asyncio
+import gc
 import logging
 import os
 import shutil
@@ -246,6 +247,7 @@ def doctor(
 
 
 def main() -> None:
+    gc.set_threshold(50_000, 10, 10)  # at Python's 700, much of a start or a large pass goes on looking for cycles
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("yarn_operator").setLevel(logging.INFO)
     try:

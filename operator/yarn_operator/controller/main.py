@@ -37,7 +37,7 @@ from yarn_operator.kube.events import Events
 from yarn_operator.kube.identity import cluster_identity
 from yarn_operator.kube.leases import Election, leases_path
 from yarn_operator.kube.probes import probe_routes
-from yarn_operator.kube.watch import at_start, run_watching
+from yarn_operator.kube.watch import at_start, run_watching, until_ready
 from yarn_operator.support.addresses import with_port
 from yarn_operator.support.serving import serving
 from yarn_operator.support.waiting import until_set
@@ -82,6 +82,7 @@ class Controller:
         routes = [*probe_routes(caches, self._metrics), web.get("/agents", self._agents)]
         async with serving(routes, address, port) as port:
             log.info("Serving metrics on %s", with_port(address, port))
+            await until_ready(self._api)
             await at_start(partial(check_crds, self._api, KINDS))
             if await at_start(partial(can_serve_pods, self._api)):
                 self._caches |= {kind: Cache(self._api, kind, self._changed.set) for kind in POD_KINDS}

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import kopf
 
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import NOT_FOUND, UNAUTHORIZED, Api, ApiError
+from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, UNAUTHORIZED, Api, ApiError
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 2
+MAX_REFUSALS = 3
 
 
 async def at_start(step: Callable[[], Awaitable[T]]) -> T:
@@ -33,6 +34,21 @@ async def at_start(step: Callable[[], Awaitable[T]]) -> T:
             if error.is_refusal or error.status == UNAUTHORIZED:
                 raise UserError(str(error)) from None
             log.warning("%s; trying again", error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+async def until_ready(api: Api) -> None:
+    """An API server that is starting forbids everything for a moment, which must not pass for a lack of rights."""
+    refusals = 0
+    while refusals < MAX_REFUSALS:
+        try:
+            await api.request("GET", "/readyz")
+            return
+        except ApiError as error:
+            if error.status in (UNAUTHORIZED, FORBIDDEN, NOT_FOUND):
+                refusals += 1
+            else:
+                log.warning("%s; trying again", error)
             await asyncio.sleep(RETRY_SECONDS)
 
 
