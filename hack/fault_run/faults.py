@@ -17,12 +17,13 @@ from fault_run.load import API, Load
 from fault_run.proxy import Proxy, Trouble
 from fault_run.recorder import Recorder
 from fault_run.rig import LEADER_SECONDS, NODES, SILENT_SECONDS, Agent, Member, Rig, process_of, write_profile
-from fault_run.waiting import until
+from fault_run.waiting import Stuck, until
 from yarn_operator.embedded.child import Child
 
 log = logging.getLogger(__name__)
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/yarn-system/leases"
+ASK_AGAIN_SECONDS = 15
 CENTRAL_SHARE = 0.12  # most of these stop all scheduling for some seconds
 API_TROUBLES = {"cut {} off from the API server": Trouble.CUT}
 API_TROUBLES |= {"answer {} with 429": Trouble.REFUSE_429, "answer {} with 500": Trouble.DO_BUT_ANSWER_500}
@@ -130,8 +131,15 @@ class Strike:
         await until(f"{device} to be unhealthy", lambda: not healthy())
         await asyncio.sleep(self._seconds)
         clear = {"metadata": {"annotations": {"yarn-operator.dev/clear-quarantine": device}}}
-        await until("an annotation", partial(self._rig.ask, "PATCH", f"{API}/yarnnodes/{node}", clear))
-        await until(f"{device} to be healthy", healthy)
+
+        async def cleared() -> bool:
+            """An agent acts on the annotation at most once, so it is lost if the API server dies just then."""
+            if await self._rig.ask("PATCH", f"{API}/yarnnodes/{node}", clear):
+                with suppress(Stuck):
+                    await until("its agent", healthy, ASK_AGAIN_SECONDS)
+            return healthy()
+
+        await until(f"{device} to be healthy", cleared)
 
     async def lose_node(self) -> None:
         how = self._chance.choice([paused(self._agent.child), self._agent.api.making(Trouble.CUT)])
@@ -145,6 +153,7 @@ class Strike:
             await asyncio.to_thread(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
             await self.restart(self._rig.api_server)  # or its cache would bridge the gap
 
+        await until("the agent's watches", lambda: self._agent.api.watches() >= 2)
         expired = self._agent.api.expired_watches
         await self._silence(self._agent.api.making(Trouble.CUT), gap)
         await until("a watch to expire", lambda: self._agent.api.expired_watches > expired)

@@ -19,7 +19,6 @@ VERSION = "yarn-operator.dev/v1alpha1"
 API = f"/apis/{VERSION}"
 GUARANTEES = {"vision": 6, "speech": 4, "urgent": 4, "resident": len(NODES)}
 FOR_EVER = 10**6
-USERS = 18
 
 
 class Load:
@@ -42,9 +41,9 @@ class Load:
             for node in NODES:
                 group.create_task(self._keep_resident(node))
             await until("the first jobs", lambda: all(map(self.running_resident, NODES)))
-            users = {"urgent": self._urgent, "gang": self._gang, "long1": self._long, "long2": self._long}
-            for name, turn in (users | {f"short{i}": self._short for i in range(USERS - len(users))}).items():
-                group.create_task(self._repeat(name, turn))
+            for turn, users in ((self._short, 13), (self._long, 2), (self._gang, 2), (self._urgent, 1)):
+                for user in range(users):
+                    group.create_task(self._repeat(f"{turn.__name__.strip('_')}{user}", turn))
 
     def running_resident(self, node: str) -> Json | None:
         name = self.residents.get(node, "")
@@ -94,7 +93,7 @@ class Load:
         spec = {"queue": queue, "minMembers": len(members), "maxPerNode": chance.choice([1, 3])}
         await until("an application", partial(self._create, self._home, "YarnApplication", gang, spec))
         for name in members:
-            await self._submit(name, Job(queue, 1, gang), chance.uniform(1, 3), application=gang)
+            await self._submit(name, Job(queue, 1, gang), chance.uniform(2, 5), application=gang)
         await self._finish(members, patience=chance.uniform(0, 4) if chance.random() < 0.1 else inf)
         await until("a delete", partial(self._rig.ask, "DELETE", f"{self._home}/yarnapplications/{gang}"))
 

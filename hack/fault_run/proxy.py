@@ -33,7 +33,10 @@ class Proxy:
         self._connect = connect
         self._trouble: Trouble | None = None
         self._calm = asyncio.Event()
-        self._clients: set[asyncio.StreamWriter] = set()
+        self._clients: dict[asyncio.StreamWriter, bytes] = {}  # with the path that each asked for last
+
+    def watches(self) -> int:
+        return sum(b"watch=true" in path for path in self._clients.values())
 
     @contextmanager
     def making(self, trouble: Trouble) -> Iterator[None]:
@@ -52,7 +55,7 @@ class Proxy:
         return self._trouble is trouble
 
     async def serve(self, requests: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
-        self._clients.add(client)
+        self._clients[client] = b""
         try:
             with suppress(OSError, asyncio.CancelledError):
                 if not self._strikes(Trouble.CUT):
@@ -64,7 +67,7 @@ class Proxy:
                         answering.cancel()
                         server.transport.abort()
         finally:
-            self._clients.remove(client)
+            del self._clients[client]
             client.close()
 
     async def _pass_requests(
@@ -72,6 +75,7 @@ class Proxy:
     ) -> None:
         while data := await requests.read(CHUNK):
             if line := re.match(rb"[A-Z]+ (/\S*) HTTP/", data):
+                self._clients[client] = line[1]
                 if self._strikes(Trouble.REFUSE_429) or self._strikes(Trouble.REFUSE_500):
                     client.write(_error(HTTPStatus(429 if self._trouble is Trouble.REFUSE_429 else 500)))
                     await requests.read()  # closing on an unread body would reset the connection, and lose the answer

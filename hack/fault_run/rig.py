@@ -80,8 +80,7 @@ class Rig:
         collector.stop()  # nothing here has an owner, and it would list everything after each restart
         for child in (self.etcd, self.api_server):
             self._supervise(child)
-        flags = Path(f"/proc/{process_of(self.etcd).pid}/cmdline").read_text().split("\0")
-        url = next(each.partition("=")[2] for each in flags if each.startswith("--listen-client-urls="))
+        url = f"https://{LOOPBACK}:{self._plane.listener.etcd_port}"
         self.etcdctl = [str(programs / "etcdctl"), f"--endpoints={url}", f"--cacert={pki}/etcd-ca.crt"]
         self.etcdctl += [f"--cert={pki}/apiserver-etcd.crt", f"--key={pki}/apiserver-etcd.key"]
         times = [f"--leader-seconds={LEADER_SECONDS}", f"--silent-seconds={SILENT_SECONDS}"]
@@ -134,7 +133,7 @@ class Rig:
         try:
             return await self._plane.api.request(method, path, body, content_type=content_type) or {"ok": True}
         except ApiError as error:
-            if (method, error.status) in (("POST", CONFLICT), ("DELETE", NOT_FOUND)) and "the server" not in str(error):
+            if (method, error.status) in (("POST", CONFLICT), ("DELETE", NOT_FOUND)):
                 return {"ok": True}
             if error.status in (400, 422):
                 raise
