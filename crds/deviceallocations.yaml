@@ -88,7 +88,7 @@ spec:
                   rule: self.all(name, name in ['cpu', 'memory'] || type(self[name]) == int || !self[name].matches(r'\D'))
                 - message: 'memory is counted in bytes, and must be 6Mi or more: write 512Mi or 16Gi'
                   rule: '!(''memory'' in self) || (type(self[''memory'']) == int ? self[''memory''] == 0 || self[''memory'']
-                    >= 6291456 : !self[''memory''].matches(''^[1-9][0-9]{0,5}$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$''))'
+                    >= 6291456 : !self[''memory''].matches(''^[1-9][0-9]{0,5}$|^[0-9]{0,6}[.][0-9]*$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$''))'
                 x-kubernetes-map-type: atomic
               runtime:
                 enum:
@@ -186,6 +186,7 @@ spec:
                     description: Replaces the image's ENTRYPOINT and CMD. No shell reads it.
                     items:
                       maxLength: 131072
+                      pattern: ^[^\x00]*$
                       type: string
                     maxItems: 1024
                     type: array
@@ -193,6 +194,7 @@ spec:
                     description: Replaces the image's CMD.
                     items:
                       maxLength: 131072
+                      pattern: ^[^\x00]*$
                       type: string
                     maxItems: 1024
                     type: array
@@ -213,6 +215,7 @@ spec:
                         value:
                           description: Its value, taken literally.
                           maxLength: 131072
+                          pattern: ^[^\x00]*$
                           type: string
                         valueFrom:
                           properties:
@@ -351,6 +354,11 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: 'command, args and env can have 524288 characters in all: mount a file instead'
+                  rule: '(has(self.command) ? self.command.map(each, size(each)).sum() : 0) + (has(self.args) ? self.args.map(each,
+                    size(each)).sum() : 0) + (has(self.env) ? self.env.map(each, has(each.value) ? size(each.value) :
+                    0).sum() : 0) <= 524288'
                 description: 'What to run. Left out: the devices are only held, for the owner''s own `docker run`.'
               nodeAttributes:
                 description: Demands on the node. All must be met.

@@ -113,7 +113,7 @@ def test_a_guaranteed_container_preempts_a_pod_once_its_budget_allows(lab, one_g
     lab.kubectl("wait", "--for=jsonpath={.status.currentHealthy}=1", "pdb/budget")
     lab.submit("owed", queue="owner")
     lab.wait("owed", "Pending", reason="Unschedulable")
-    lab.run("behind-it", {"cpu": "100m"}, queue="owner")
+    assert "reservation" not in lab.status("owed")
     assert "eviction" not in lab.status(allocation_of(lab, "pod"))
 
     lab.kubectl("delete", "pdb", "budget")

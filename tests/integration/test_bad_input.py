@@ -1,12 +1,14 @@
 """Odd input, against the real API server and Docker. What the schemas refuse is in test_resources.py."""
 
+import json
 import os
+from bisect import bisect_left
 from pathlib import Path
 
 import pytest
 
 from image import IMAGE
-from tests.integration.lab import GPU, docker, inspect, shell_in
+from tests.integration.lab import GPU, docker, inspect, manifest, shell_in, until
 from tests.support import gpus, require
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.host_files import OWN_FILES
@@ -52,22 +54,19 @@ def test_odd_text_stays_text_and_what_cannot_run_fails_alone(lab):
     assert f"é $x={ODD}" in inspect(status["containerID"])["Config"]["Env"]
 
     cannot_run = {
-        "nul-in-env": {"env": [{"name": "A", "value": "a\0b"}]},
-        "nul-in-command": {"command": ["true", "a\0b"]},
-        "huge-shm": {"shmSize": "9999999Ei"},
-        "upper-case-image": {"image": "NoSuch/Image:1", "imagePullPolicy": "Never"},
-        "no-program": {"command": [ODD]},
+        "upper-case-image": ({"image": "NoSuch/Image:1", "imagePullPolicy": "Never"}, "NoSuch/Image:1"),
+        "no-program": ({"command": [ODD]}, "executable file not found"),
     }
-    for name, container in cannot_run.items():
+    for name, (container, _) in cannot_run.items():
         lab.submit(name, {"cpu": "10m"}, script="true", container=container)
     waits = {"queue": "UnknownQueue", "application": "UnknownApplication", "partition": "Unschedulable"}
     for field in waits:
         lab.submit(field, {"cpu": "10m"}, **{field: ODD})
-    for name in cannot_run:
-        assert lab.wait(name, "Failed")["message"]
+    for name, (_, cause) in cannot_run.items():
+        assert cause in lab.wait(name, "Failed")["message"]
     for field, reason in waits.items():
         assert ODD in lab.wait(field, "Pending", reason=reason)["message"]
-    lab.run("ordinary", {"cpu": "10m"})
+    lab.run("ordinary", {"cpu": "10m"}, container={"shmSize": "9999999Ei"})
     assert "Traceback" not in "".join(each.output() for each in lab.processes)
 
 
@@ -111,3 +110,19 @@ def test_a_container_reaches_only_what_it_was_given(lab, data):
     for field in ("privileged", "securityContext", "hostPID"):
         body = {"resources": {GPU: 1}, "container": {"image": IMAGE, field: True}}
         assert field not in lab.create("DeviceAllocation", field.lower(), body)["spec"]["container"]
+
+
+def test_an_allocation_with_no_room_for_its_status_says_so_and_holds_nothing(lab):
+    lab.bare_node("n1", gpus=1)
+
+    def fits(size):
+        args = [("€" * size)[start : start + 2**17] for start in range(0, size, 2**17)]
+        body = manifest("DeviceAllocation", "large", {"resources": {GPU: 1}, "container": {"image": "i", "args": args}})
+        lab.send("DELETE", lab.path("deviceallocations", "large"))
+        return lab.send("POST", lab.path("deviceallocations"), data=json.dumps(body, ensure_ascii=False).encode()).ok
+
+    assert fits(bisect_left(range(2**19), True, lo=2**19 - 2048, key=lambda size: not fits(size)) - 1)
+    lab.operator()
+    until(lambda: "shrink it" in lab.events("large").get("TooLarge", ""))
+    lab.submit("small")
+    lab.wait("small", "Scheduled")

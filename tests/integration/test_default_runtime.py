@@ -135,3 +135,18 @@ def test_it_is_offered_only_where_allowed_and_on_the_host_itself(lab, in_a_pod):
     submit(lab, "job", "true")
     lab.wait("job", "Pending", message="0/1 nodes fit: 1 lacks the default runtime")
     assert ("on the host itself" in lab.node_condition("RuntimesOffered")["message"]) == in_a_pod
+
+
+def test_it_is_adopted_though_the_state_folder_is_lost(lab):
+    agent = lab.up(gpus(1), allowedRuntimes=BOTH)
+    submit(lab, "job", f"{SERVE}; exit 3")
+    lab.wait("job", "Running")
+    agent.stop()
+    shutil.rmtree(lab.folder / "n1/processes")
+    (lab.folder / "n1/ledger.json").unlink()
+    agent.start()
+    until(lambda: "The ledger lacks job" in agent.output())
+    lab.run("beside-it", {"cpu": 1})
+    assert lab.status("job")["phase"] == "Running"
+    (lab.folder / "finish").touch()
+    lab.wait("job", "Failed", exitCode=3)

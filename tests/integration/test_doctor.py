@@ -45,7 +45,10 @@ def test_each_finding_names_its_fix(tmp_path):
 
 def test_the_real_pynvml_reads_a_compiled_library(tmp_path):
     source = Path(__file__).with_name("libnvidia-ml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", source], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", tmp_path / "libnvidia-ml.so.1", source],
+        check=True,
+    )
     # Only the files come from the simulation. Every answer comes through pynvml.
     files = [{"uuid": f"GPU-{i}", "minor": 10 + i} for i in range(6)]
     files[4]["mig"] = [mig_slice("a", 3) | {"computeInstance": 1}]
@@ -77,6 +80,14 @@ def test_the_real_pynvml_reads_a_compiled_library(tmp_path):
     assert "has lost it" in devices["GPU-5"]["message"]
     links = {"".join(name[-1] for name in each["devices"]): each["link"] for each in found["links"]}
     assert [links[pair] for pair in ("01", "23", "02")] == ["NV2", "NV3", "PXB"]
+
+    # As in a Pod: nothing but the plugin's root leads to the library.
+    (tmp_path / "libnvidia-ml.so.1").rename(tmp_path / "root/usr/lib64/libnvidia-ml.so.570.1")
+    program = f"""from yarn_operator.plugins.nvidia import NvidiaPlugin
+plugin = NvidiaPlugin(root="{tmp_path}/root")
+usage = plugin.get_usage(plugin.get_devices())
+print(usage["GPU-0"].utilization, usage["GPU-0"].memory_total, usage["MIG-a"].utilization)"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"87.0 {48 * 2**30} None\n"
 
 
 def test_the_compiled_library_has_every_call_that_the_plugin_makes():

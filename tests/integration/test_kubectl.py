@@ -268,6 +268,12 @@ def test_add_user_again_changes_only_what_is_named(lab):
     assert lab.send("GET", secrets).ok
     lab.yarn(f"add-user {name} --no-secrets")
     assert lab.send("GET", secrets).status_code == 404
+    assert f"{name} has the same uid" in lab.yarn(f"add-user {name}-twin --uid 9")[1]
+
+    account = f"/api/v1/namespaces/{name}/serviceaccounts/{name}"
+    lab.request("PATCH", account, {"metadata": {"finalizers": ["a.b/stay"]}}, "application/merge-patch+json")
+    lab.yarn(f"revoke-user {name}")
+    assert lab.send("GET", account).status_code == 404
 
 
 def test_an_unreachable_cluster_is_one_line(lab):

@@ -106,10 +106,14 @@ def test_after_a_restore_unknown_work_goes_on_until_an_admin_decides(tmp_path, r
 
     up = start_up()
     lab.agent(gpus(4), node)
-    known = lab.run("known")
+    lab.run("known")
     assert command("backup", backup, "--state-dir", state)[0] == 0
     assert backup.stat().st_mode & 0o077 == 0
+    lab.patch("deviceallocations", "known", suspend=True)
+    lab.wait("known", "Pending")
     later = lab.run("later")
+    lab.patch("deviceallocations", "known", suspend=False)
+    known = lab.wait("known", "Running", attempt=2)  # on another GPU than the backup says
     lab.submit("hold", script=None)
     held = lab.wait("hold", "Allocated")
     assert "another yarn-operator uses" in command("restore", backup, "--state-dir", state)[1]
@@ -128,9 +132,10 @@ def test_after_a_restore_unknown_work_goes_on_until_an_admin_decides(tmp_path, r
         60,
     )
     assert "stop-unknown" in lab.node_condition("WorkKnown", node)["message"]
+    lab.wait("known", "Running", **{key: known[key] for key in ("attempt", "containerID", "devices")})
     new = lab.run("new")
     assert len({each for status in (known, later, held, new) for each in device_ids(status)}) == 4
-    assert (lab.status("known"), is_running(known), is_running(later)) == (known, True, True)
+    assert (is_running(known), is_running(later)) == (True, True)
 
     lab.kubectl("annotate", "yarnnode", node, "yarn-operator.dev/stop-unknown=default/later")
     assert device_ids(lab.run("next")) == device_ids(later)

@@ -52,6 +52,10 @@ def wants(**requirement):
         ("YarnQueue", {"capacity": [{"guaranteed": {GPU: "150%"}}]}, "should match"),
         ("YarnQueue", {"capacity": [{}, {"partition": ""}]}, "Duplicate"),
         ("YarnApplication", {"minMembers": 0}, "greater than or equal to 1"),
+        ("DeviceAllocation", {"resources": {"memory": "1.5"}}, "counted in bytes"),
+        ("DeviceAllocation", ONE | {"container": {"image": "a", "command": ["a\0b"]}}, "command"),
+        ("DeviceAllocation", ONE | {"container": {"image": "a", "env": [{"name": "A", "value": "\0"}]}}, "value"),
+        ("DeviceAllocation", ONE | {"container": {"image": "a", "args": ["x" * 2**17] * 5}}, "characters in all"),
         ("YarnApplication", {"completions": 3}, "needs a template"),
         ("YarnApplication", {"template": {"spec": ONE}}, "needs a container"),
         (

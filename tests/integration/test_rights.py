@@ -122,7 +122,9 @@ def test_what_each_role_may_do(lab, role):
     lab.submit("job")
     tickets, allocations = lab.path("yarntickets"), lab.path("deviceallocations")
     of_a_pod = {"resources": {GPU: 1}, "runtime": "pod", "pod": {"name": "p", "uid": "u"}}
+    lab.create("DeviceAllocation", "of-a-pod", of_a_pod)
     expected = [
+        (False, "DELETE", f"{allocations}/of-a-pod"),
         (writes, "POST", allocations, manifest("DeviceAllocation", "own", {"resources": {GPU: 1}})),
         (writes, "POST", lab.path("yarnapplications"), manifest("YarnApplication", "own")),
         (True, "POST", tickets, ticket("Logs")),
@@ -168,16 +170,17 @@ def test_a_node_that_reports_nonsense_stops_nobody(lab):
     lab.patch("deviceallocations", "its-own", activeDeadlineSeconds=10**9, ttlSecondsAfterFinished=10**9)
     node = {"capability": {"cpu": "9e99", GPU: 2**62}, "gangPorts": [{"first": 65535, "last": 1}]}
     assert agent("PATCH", f"{API}/yarnnodes/liar/status", {"status": node}).ok
+    lease = lab.request("GET", f"{LEASES}/liar") | {"spec": {"renewTime": "0000-06-01T00:00:00.000000Z"}}
+    assert agent("PUT", f"{LEASES}/liar", lease).ok
     lies = [
         {"phase": "Running", "startTime": late, "devices": [{"resource": "", "id": ""}], "pools": {"cpu": "x"}},
         {"startTime": early, "attempt": 2**63 - 1},
         {"phase": "Succeeded", "completionTime": late},
-        {"phase": "Pending", "reservation": {"node": "liar", "since": late, "preempting": True}},
     ]
     lab.bare_node("honest", gpus=len(lies), runtimes=["default"])
     lab.submit("too-large-for-now", {GPU: 1})
     for index, lie in enumerate(lies):
-        agent("PATCH", lab.path("deviceallocations", "its-own/status"), {"status": lie})
+        assert agent("PATCH", lab.path("deviceallocations", "its-own/status"), {"status": lie}).ok
         lab.submit(f"job-{index}", runtime="default")
         lab.wait(f"job-{index}", "Scheduled", nodeName="honest")
     lab.submit("last", {"cpu": 1}, runtime="default")

@@ -74,7 +74,7 @@ def test_it_starts_without_heavy_imports(program, line):
 
 
 def test_kubectls_flags_are_passed_on_from_anywhere(program):
-    assert program.run("--context lab apps -nann --as=bob --request-timeout 5s -o wide").returncode == 0
+    assert program.run("--context lab apps -nann --as=bob --request-timeout 5s -o=wide").returncode == 0
     assert program.calls()[0] == (
         "--context=lab --as=bob --request-timeout=5s get --raw"
         " /apis/yarn-operator.dev/v1alpha1/namespaces/ann/yarnapplications"
@@ -84,7 +84,7 @@ def test_kubectls_flags_are_passed_on_from_anywhere(program):
 def test_dry_run_prints_a_valid_allocation_and_leaves_the_commands_flags_alone(program):
     program.env["TOKEN"] = "from here"
     done = program.run(
-        "run -n ann --dry-run --gpus 2 --cpu 0.5 --memory 8g --resource nec.com/ve=1 --queue q --priority -3"
+        "run -n ann --dry-run=client --gpus 2 --cpu 0.5 --memory 8g --resource nec.com/ve=1 --queue q --priority -3"
         " --time 1h30m -e A=b=c -e TOKEN -v /data:ro -v /a:/b --shm-size 1Gi -w /b -it ghcr.io/x/My_App:1"
         " -- head -n 3 --context x"
     )

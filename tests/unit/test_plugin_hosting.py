@@ -1,10 +1,13 @@
 """Loading other people's plugins, and checking their answers."""
 
 import asyncio
+import itertools
+import os
 import sys
 
 import pytest
 
+from yarn_operator.agent.allocator import describe
 from yarn_operator.agent.hosted_plugin import HostedPlugin
 from yarn_operator.agent.specs import merge
 from yarn_operator.plugins import (
@@ -99,3 +102,28 @@ def test_a_plugin_whose_runtime_loses_keeps_all_of_its_mounts():
 def test_plugins_that_disagree_on_a_variable_start_nothing():
     with pytest.raises(PluginError, match="give X different values"):
         merge([DeviceRuntimeSpec(envs={"X": "1"}), DeviceRuntimeSpec(envs={"X": "2"})])
+
+
+def spoilt(value):
+    device = Device("0")
+    device.attributes["firmware"] = value
+    return [device]
+
+
+@pytest.mark.parametrize(
+    ("get_devices", "complaint"),
+    [
+        (lambda: spoilt(None), "firmware"),
+        (lambda: next(iter([])), "StopIteration"),
+        (lambda: map(Device, itertools.count()), "more than 1024"),
+        (lambda: [Device("0", attributes={str(i): "x" * 255 for i in range(4000)})], "no status can hold"),
+        (lambda: spoilt("x" * 2**22), None),
+        (lambda: [Device("0", message=os.fsdecode(b"\xff"))], None),
+    ],
+)
+def test_no_answer_stops_the_agent_or_spoils_its_report(get_devices, complaint):
+    plugin = Answers([])
+    plugin.get_devices = get_devices
+    asyncio.run((host := HostedPlugin("acme", plugin, timeout=60)).rescan())
+    assert complaint in host.problem if complaint else host.problem is None
+    assert all(len(describe(ref, each, None).model_dump_json()) < 1000 for ref, each in host.devices.items())

@@ -1,5 +1,7 @@
 """Where a Pod's allocation may go, and what becomes of it."""
 
+from datetime import timedelta
+
 import pytest
 
 from tests.pods import GPU_CLASS, claim_spec, container
@@ -7,7 +9,7 @@ from tests.unit.builders import GPU, NOW, allocation, node, plan
 from yarn_operator.api.allocation import DeviceAllocation, DeviceRef, Eviction, Phase
 from yarn_operator.api.pods import DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
 from yarn_operator.api.queue import YarnQueue
-from yarn_operator.controller.pod_fit import requests_of
+from yarn_operator.controller.pod_claims import claim_allocations
 
 CLASSES = [DeviceClass(metadata={"name": GPU_CLASS, "annotations": {"yarn-operator.dev/resource": GPU}})]
 TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
@@ -92,7 +94,7 @@ def test_other_pods_requests_count_and_so_do_ours_before_they_are_bound():
 def test_requests_add_up_as_in_kubernetes():
     sidecar = container(cpu=1) | {"restartPolicy": "Always"}
     spec = {"initContainers": [sidecar, container(cpu=4, memory="1Mi")], "overhead": {"cpu": "250m"}}
-    found = requests_of(pod(containers=[container(cpu=2, memory="3Mi")], **spec))
+    found = pod(containers=[container(cpu=2, memory="3Mi")], **spec).requests
     assert found == {"cpu": 5250, "memory": 3 * 2**20, "pods": 1}
 
 
@@ -151,3 +153,82 @@ def test_a_pod_that_a_budget_protects_is_passed_over_or_let_off(protected):
 def test_an_allocation_with_no_live_pod_is_deleted_and_never_bound():
     made = plan(orphans := made_for(view([pod()])), [node("n", 2, runtimes=["pod"])], **view([pod(phase="Succeeded")]))
     assert (made.expired, made.moves) == (orphans, [])
+
+
+BOTH = [node("n", 2, runtimes=["pod", "docker"])]
+OWNER = [YarnQueue(metadata={"name": "owner"}, spec={"capacity": [{"guaranteed": {GPU: 2}}]})]
+
+
+def budget(allowed, **labels):
+    metadata, spec = {"name": "b", "namespace": "ns"}, {"selector": {"matchLabels": labels}}
+    return PodDisruptionBudget(metadata=metadata, spec=spec, status={"disruptionsAllowed": allowed})
+
+
+def evicting(held, **eviction):
+    return held.but(status=held.status.but(eviction=Eviction(**eviction)))
+
+
+def filled(held):
+    (given,) = claim_allocations(held).values()
+    return ResourceClaim.model_validate(claim(held.spec.pod.name).wire() | {"status": {"allocation": given}})
+
+
+@pytest.mark.parametrize("amount", ["1e999999", "1e99999999999999999999"])
+def test_an_absurd_request_stops_nobody(amount):
+    absurd = pod("x", nodeName="elsewhere", resourceClaims=[], containers=[container(cpu=amount, memory=amount)])
+    assert outcome(view([absurd, pod()])) == ["n"]
+
+
+def test_a_pod_that_was_not_bound_leaves_the_node_to_others_for_a_while():
+    (held,) = running(picture := view([pod()]))
+    waiting = held.but(status=held.status.requeued("PodNotBound", ""))
+    since = waiting.status.conditions[0].last_transition_time
+    phases = []
+    for seconds in (119, 120):
+        made = plan([waiting], BOTH, now=since + timedelta(seconds=seconds), **picture)
+        phases += [status.phase for _, status in made.moves + made.explanations]
+    assert phases == [Phase.PENDING, Phase.SCHEDULED]
+
+
+def test_a_failed_allocation_is_made_anew():
+    (held,) = running(picture := view([pod()]))
+    failed = held.but(status=held.status.moved(Phase.FAILED, "PluginFailed", "", completion_time=NOW))
+    assert [plan([failed], BOTH, now=NOW + timedelta(seconds=it), **picture).expired for it in (0, 60)] == [
+        [],
+        [failed],
+    ]
+
+
+def test_nobody_waits_for_an_eviction_that_a_budget_refuses():
+    picture = view([pod(name, "Running", nodeName="n") for name in "ab"], budgets=[budget(0, name="a")], queues=OWNER)
+    stuck, other = running(picture)
+    made = plan([evicting(stuck, reason="DeadlineExceeded"), other, allocation("owed", queue="owner")], BOTH, **picture)
+    assert [victim for victim, *_ in made.preemptions] == [other]
+
+
+def test_a_budget_for_one_is_not_spent_where_two_must_go():
+    picture = view([pod(name, "Running", nodeName="n") for name in "ab"], budgets=[budget(1)], queues=OWNER)
+    made = plan([*running(picture), allocation("owed", {GPU: 2}, queue="owner")], BOTH, **picture)
+    assert (made.preemptions, made.moves) == ([], [])
+
+
+def test_a_pod_that_is_already_leaving_has_its_grace_cut():
+    (held,) = running(view([victim := pod(phase="Running", nodeName="n")]))
+    held = evicting(held, reason="Preempted", preemptor="x", grace_period_seconds=300)
+    for grace, expected in [(86400, [300]), (300, [])]:
+        leaving = victim.but(metadata=victim.metadata.but(deletion_timestamp=NOW, deletion_grace_period_seconds=grace))
+        assert [each[1] for each in plan([held], BOTH, **view([leaving])).evictions] == expected
+
+
+def test_a_pod_is_evicted_only_where_no_allocation_on_its_node_holds_its_devices():
+    (held,) = running(view([pod()]))
+    sharing = pod("z", nodeName="n", resourceClaims=[{"name": "it", "resourceClaimName": "p"}])
+
+    def evicted(*pods):
+        made = plan([held], BOTH, **view(pods, [filled(held)]))
+        assert [kind for kind, _ in made.created if kind is DeviceAllocation] == []
+        return [each.name for each, *_ in made.evictions]
+
+    assert evicted(pod(nodeName="n"), sharing) == []
+    assert evicted(sharing) == ["z"]
+    assert evicted(pod(nodeName="another")) == ["p"]

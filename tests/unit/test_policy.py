@@ -61,3 +61,16 @@ def test_an_allowed_path_inside_a_writable_one_cannot_be_made_a_link_out(tmp_pat
     wanted = {"hostPath": str(tmp_path / "data/sets"), "mountPath": "/m", "readOnly": True}
     with pytest.raises(LaunchError, match="outside"):
         permit(Container(image="i", mounts=[wanted]), config, namespace())
+
+
+def test_a_fixed_user_cannot_mount_past_a_folder_that_is_closed_to_them(tmp_path):
+    (cache := tmp_path / "home/other/.cache").mkdir(parents=True)
+    cache.parent.chmod(0o710)
+    container = Container(image="i", mounts=[{"hostPath": str(cache), "mountPath": "/m"}])
+    config = AgentConfig(allowed_mounts=[str(tmp_path / "home")])
+    with pytest.raises(LaunchError, match="other, which uid 54321 may not enter"):
+        permit(container, config, namespace(run_as_user="54321"))
+    assert permit(
+        container, config, namespace(run_as_user="54321", supplemental_groups=str(cache.parent.stat().st_gid))
+    )
+    assert permit(container, AgentConfig(allowed_mounts=[str(tmp_path), str(cache)]), namespace(run_as_user="54321"))

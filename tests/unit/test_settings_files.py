@@ -101,3 +101,10 @@ def test_commands_answer_a_mistake_in_one_line(tmp_path, arguments, complaint):
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1
     assert complaint in line
+
+
+@pytest.mark.parametrize(("text", "complaint"), [("alowedMounts:", "allowedMounts"), ("plugins: &a [*a]", "alias")])
+def test_an_empty_misspelt_key_and_an_endless_file_are_named(tmp_path, text, complaint):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(UserError, match=complaint):
+        read_settings(AgentConfig, tmp_path / "config.yaml")

@@ -115,3 +115,11 @@ def test_kept_log_1(tmp_path):
 
 def test_up_1_from_before_it_had_an_address():
     assert Listener.model_validate_json('{"version": 1, "port": 6443}').url == "https://127.0.0.1:6443"
+
+
+def test_a_ledger_whose_folder_is_removed_under_it_is_written_anew(tmp_path):
+    (file := tmp_path / "ledger.json").write_text(LEDGER_1)
+    ledger = Ledger(file, "n1")
+    shutil.rmtree(tmp_path)
+    ledger.catch_up()
+    assert list(Ledger(file, "n1")) == list(ledger)

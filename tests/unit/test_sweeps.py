@@ -74,3 +74,20 @@ def test_a_name_that_is_taken_is_reported():
     world.application("s", template={"spec": {"resources": {GPU: 1}, "container": CONTAINER}}, completions=2)
     assert world.settle().applications["s"].status.conditions[0].reason == "NameTaken"
     assert sorted(world.running()) == ["s-0", "s-1"]
+
+
+def test_a_gang_member_that_is_requeued_after_another_has_finished_never_runs_alone():
+    world = sweep(gpu_nodes(2), minMembers=2)
+    world.finish("s-0")
+    world.settle()
+    world.set_status("s-1", world["s-1"].requeued("Preempted", ""))
+    ran = set()
+    world.settle(lambda: ran.update(world.running()))
+    assert ran == {"s-0-retry-1", "s-1-retry-1"}
+
+
+def test_members_that_would_fill_etcd_are_not_made():
+    world = World(gpu_nodes(2))
+    member = {"resources": {GPU: 1}, "container": CONTAINER | {"args": ["x" * 100_000]}}
+    world.application("s", template={"spec": member}, completions=1000)
+    assert (world.settle().applications["s"].status.conditions[0].reason, world.allocations) == ("TooLarge", {})

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from tests.unit.builders import GPU, NOW, allocation
+from tests.unit.builders import GPU, NOW, allocation, plan
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.usage import next_step
 
@@ -49,3 +49,17 @@ def test_a_deleted_allocation_counts_until_it_is_missed():
     books.look(20, job(20), job(20, gpus=1))
     assert books.look(26, job(20, gpus=1)) == {"01": 12, "02": 6}
     assert books.look(27) == books.look(90) == {"01": 12, "02": 7}
+
+
+def test_a_new_leader_waits_to_hear_what_ended_during_the_outage():
+    books = Books()
+    books.look(1, job(1))
+    for seconds, writes in [(0, 0), (30, 1)]:
+        made = plan(
+            [job(1)],
+            [],
+            now=at(30) + timedelta(seconds=seconds),
+            usage=list(books.records.values()),
+            leading_since=at(30),
+        )
+        assert sum(isinstance(each, YarnUsage) for each, _ in made.reports) == writes

@@ -27,5 +27,6 @@ def test_it_gives_the_place_in_line_and_a_verdict_on_each_queue_and_node():
         "n1": f"has under 2 free {GPU}; 1 of 1 {GPU} free",
     }
 
+    assert ask(world, "deleted").answered
     world.tick(60)
     assert world.plan().expired == world.others["tickets"]

@@ -25,7 +25,7 @@ spec:
       labels: {{- include "yarn-operator.selector" "agent" | nindent 8 }}
       annotations:
         # The agent reads its config and plugins once, so a change to them must replace its Pod.
-        checksum/config: {{ list $config $agent.pluginFiles | toJson | sha256sum | quote }}
+        checksum/config: {{ list $config $agent.pluginFiles (.Capabilities.APIVersions.Has "resource.k8s.io/v1") | toJson | sha256sum | quote }}
         {{- with $agent.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

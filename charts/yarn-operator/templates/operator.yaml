@@ -12,7 +12,12 @@ spec:
   template:
     metadata:
       labels: {{- include "yarn-operator.selector" "operator" | nindent 8 }}
-      annotations: {{- toYaml (default dict $operator.podAnnotations) | nindent 8 }}
+      annotations:
+        # The operator looks for this API only as it starts.
+        yarn-operator.dev/serves-pods: {{ .Capabilities.APIVersions.Has "resource.k8s.io/v1" | quote }}
+        {{- with $operator.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     spec:
       serviceAccountName: yarn-operator
       {{- include "yarn-operator.podSettings" (list . $operator) | nindent 6 }}

@@ -570,11 +570,18 @@ spec:
       - v1alpha1
       operations:
       - CREATE
+      - UPDATE
+      - DELETE
       resources:
       - deviceallocations
+  matchConditions:
+  - name: pod
+    expression: '(object == null ? oldObject : object).spec.runtime == ''pod'''
   validations:
-  - expression: object.spec.runtime != 'pod' || authorizer.group('yarn-operator.dev').resource('deviceallocations').subresource('pod').check('create').allowed()
-    message: only the operator makes an allocation for a Pod
+  - expression: object != null && oldObject != null && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      || request.userInfo.username.startsWith('system:serviceaccount:kube-system:') || request.userInfo.username == 'system:kube-controller-manager'
+      || authorizer.group('yarn-operator.dev').resource('deviceallocations').subresource('pod').check('create').allowed()
+    message: 'only the operator makes or deletes the allocation of a Pod: create or delete the Pod instead'
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from yarn_operator.agent.attributes import parse_config_string
 from yarn_operator.api.names import check_attributes
-from yarn_operator.api.quantity import MEMORY, Quantity, to_amount
+from yarn_operator.api.quantity import LARGEST, MEMORY, Quantity, to_amount
 from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.api.settings import Settings
 
@@ -33,6 +33,12 @@ def _port_range(text: Any) -> Any:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _attributes(written: Any) -> Any:
+    if isinstance(written, dict):
+        return {name: value for name, value in written.items() if value is not None}
+    return parse_config_string(written) if isinstance(written, str) else written
+
+
 def _log_size(size: int | str) -> int | str:
     if 0 < to_amount(MEMORY, size) < 2**16:
         raise ValueError(f"{size} is counted in bytes: write 64Ki or more, or 0 for no cap of ours")
@@ -43,7 +49,7 @@ PortRanges = list[Annotated[tuple[int, int], BeforeValidator(_port_range)]]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Attributes = Annotated[
     dict[str, str],
-    BeforeValidator(lambda value: parse_config_string(value) if isinstance(value, str) else value),
+    BeforeValidator(_attributes),
     AfterValidator(check_attributes),
 ]
 
@@ -95,4 +101,4 @@ class AgentConfig(Settings):
 
     @property
     def max_log_bytes(self) -> int:
-        return to_amount(MEMORY, self.max_log_size)
+        return min(to_amount(MEMORY, self.max_log_size), LARGEST)

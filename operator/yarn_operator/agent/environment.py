@@ -28,7 +28,11 @@ def with_context(container: Container, allocation: DeviceAllocation, config: Age
         on_host_network = container.host_network or allocation.spec.runtime is RuntimeName.DEFAULT
         variables |= _gang_variables(meeting, own, on_host_network)
         port = meeting.port or 0
-        if meeting.rank == 0 and any(first <= port <= last for first, last in config.gang_ports):
+        if (
+            meeting.rank == 0
+            and "MASTER_PORT" not in own
+            and any(first <= port <= last for first, last in config.gang_ports)
+        ):
             ports = [*ports, Port(container_port=port, host_port=port)]
     given = [EnvVar.model_construct(name=name, value=value) for name, value in variables.items()]
     return container.but(env=given + container.env, ports=ports)

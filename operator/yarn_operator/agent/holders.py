@@ -9,6 +9,7 @@ from yarn_operator.agent.ledger import Claim, Owner
 from yarn_operator.agent.runtimes.base import Workload
 from yarn_operator.api.allocation import DeviceAllocation, DeviceRef
 from yarn_operator.api.names import whole_device
+from yarn_operator.api.runtime_spec import RuntimeName
 from yarn_operator.plugins import Device
 
 
@@ -54,8 +55,8 @@ def find_holders(
     known = {each.uid: each for each in allocations}
     active = [each for each in known.values() if each.status.phase.active]
     attempts = {(each.uid, each.status.attempt) for each in active}
-    # Not so a hold, which lasts as long as its owner's container does.
-    ours_to_end = {each.owner.uid for each in workloads if each.owner}
+    # Not so a Pod, or a hold, which lasts as long as its owner's container does.
+    ours_to_end = {each.owner.uid for each in workloads if each.owner and each.runtime is not RuntimeName.POD}
     ours_to_end |= {claim.owner.uid for claim in claims if claim.plugins_told}
     ours: dict[DeviceRef, Holder] = {}
 

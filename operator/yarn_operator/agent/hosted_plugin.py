@@ -11,6 +11,7 @@ from yarn_operator.agent.host import Host
 from yarn_operator.agent.host_files import OWN_FILES, HostFiles
 from yarn_operator.agent.threads import in_own_thread
 from yarn_operator.api.allocation import DeviceRef
+from yarn_operator.api.base import MAX_MESSAGE
 from yarn_operator.plugins import (
     AllocationRequest,
     Device,
@@ -55,11 +56,12 @@ class HostedPlugin:
         try:
             return call.result()
         except PluginError as error:
-            raise PluginError(f"plugin {self.name}: {error}") from None
+            raise PluginError(checked.readable(f"plugin {self.name}: {error}", MAX_MESSAGE)) from None
         except Exception as error:
             if not quiet:
                 log.exception("Plugin %s failed in %s", self.name, hook)
-            raise PluginError(f"plugin {self.name}: {hook} raised {type(error).__name__}: {error}") from None
+            words = f"plugin {self.name}: {hook} raised {type(error).__name__}: {error}"
+            raise PluginError(checked.readable(words, MAX_MESSAGE)) from None
 
     async def call(self, hook: str, call: Callable[[DevicePlugin], T]) -> T:
         return await self._answer(hook, in_own_thread(lambda: call(self._plugin)))

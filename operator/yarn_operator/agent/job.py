@@ -100,6 +100,13 @@ class Job:
         node, status = self._node, allocation.status
         self._was_bound_here = True
         workload = await self._clear_earlier_attempts(status.attempt, workloads)
+        attempt_here = max((each.owner.attempt for each in (workload, self._claim) if each and each.owner), default=0)
+        if status.phase.active and attempt_here > status.attempt:
+            message = "a restore undid its requeue, so the later attempt is adopted"
+            kept = {name: getattr(status, name) for name in ("queue", "grant", "node_name", "pools", "rendezvous")}
+            adopted = status.requeued("Adopted", message).but(attempt=attempt_here, previous_node=None, **kept)
+            await node.write(allocation, adopted.moved(Phase.SCHEDULED, "Adopted", message))
+            return 0
         if status.phase.finished and workload and workload.live and workload.devices:
             await node.runtimes.stop(workload, grace_seconds=0)
             message = "its container was started again by hand, but its devices are no longer its own"
@@ -177,7 +184,8 @@ class Job:
             await node.runtimes.remove(workload)
             return 0
         if status.phase is Phase.SCHEDULED:
-            if workload is None:
+            is_held_already = is_hold and status.reason == "Adopted" and self._claim and self._claim.spec
+            if workload is None and not is_held_already:
                 self._launch = self._launch or Launch(node, status.attempt, self.wake.set)
                 if not await self._launch.advance(allocation):
                     return LAUNCH_POLL_SECONDS

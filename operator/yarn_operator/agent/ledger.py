@@ -1,5 +1,6 @@
 """The agent's record of which attempt holds which devices. It is on disk before anything is started on it."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.plugins import Device
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import VersionedFile, read_versioned, write_private
+
+log = logging.getLogger(__name__)
 
 
 class Owner(Model):
@@ -87,12 +90,16 @@ class Ledger:
         self._save({key: claim for key, claim in self._claims.items() if key != uid})
 
     def catch_up(self) -> None:
-        if self.problem:
+        if self._claims and not self.problem and not self._file.exists():
+            log.warning("%s has gone, so it is written anew", self._file)
+            self._save(self._claims)
+        elif self.problem:
             self._save(self._claims)
 
     def _save(self, claims: dict[str, Claim]) -> None:
         self._claims = claims
         try:
+            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_private(self._file, _File(node=self._node, claims=list(claims.values())).model_dump_json().encode())
             self.problem = None
         except OSError as error:

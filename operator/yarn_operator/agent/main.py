@@ -49,6 +49,7 @@ from yarn_operator.support.waiting import until_set
 log = logging.getLogger(__name__)
 
 FIRST_ANSWER_SECONDS = 5
+FIRST_REPORT_SECONDS = 30
 SCANS_PER_SWEEP = 20
 SCANS_PER_API_CHECK = 5
 
@@ -97,10 +98,11 @@ class Agent:
         )
         self._caches = (allocations, nodes)
         self._address = setup.address or _own_address(api)
+        own_address = _own_address(api) if self._address in ("0.0.0.0", "::") else self._address
         self._node = Context(
             node_name=name,
             namespace=namespace,
-            host_ip=config.host_ip or (_own_address(api) if self._address in ("0.0.0.0", "::") else self._address),
+            host_ip=config.host_ip or own_address,
             config=config,
             api=api,
             events=Events(api, "yarn-agent", name),
@@ -114,7 +116,7 @@ class Agent:
             kept_logs=KeptLogs(folder / "logs"),
         )
         # Hosts that were cloned from one image may differ in their addresses alone.
-        identity = f"{self._node.host_ip}, {socket.gethostname()}:{folder}"
+        identity = f"{own_address}, {socket.gethostname()}:{folder}"
         self._heartbeat = Heartbeat(api, namespace, name, identity, config.heartbeat_seconds)
         self._reporter = Reporter(self._node, nodes, host, self._scripts)
 
@@ -144,6 +146,7 @@ class Agent:
             answered = [asyncio.Event() for _ in steps]
             for (step, pause), event in zip(steps, answered, strict=True):
                 group.create_task(self._repeat(step, pause, event.set))
+            await node.runtimes.process.recover()
             await self._look_at_runtimes()
             group.create_task(self._keep_looking_at_runtimes())
             # A first report without these would make devices, attributes and health flicker on every restart.
@@ -154,7 +157,7 @@ class Agent:
                 await stack.enter_async_context((kubelet := KubeletPlugin(node)).serving())
                 group.create_task(self._repeat(kubelet.tend, interval))
             group.create_task(self._reporter.keep_reporting())
-            await self._reporter.reported.wait()
+            await until_set(self._reporter.reported, FIRST_REPORT_SECONDS)  # jobs need tending even if it is refused
             log.info("Node %s is up%s", node.node_name, self._summary())
             while True:
                 self._dispatch(group)

@@ -3,7 +3,7 @@
 import grp
 import pwd
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,12 @@ def _leads_out(allowed: AllowedMount, config: AgentConfig, files: HostFiles) -> 
     return any(not target.is_relative_to(root) for root in outer if any(each.is_relative_to(root) for each in above))
 
 
-def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
+def _may_enter(folder: Path, user: int, groups: Collection[int]) -> bool:
+    found = folder.stat()
+    return bool(found.st_mode & (0o100 if found.st_uid == user else 0o010 if found.st_gid in groups else 0o001))
+
+
+def _resolved(mount: Mount, config: AgentConfig, files: HostFiles, user: int | None, groups: Collection[int]) -> Mount:
     def refuse(why: str) -> LaunchError:
         return LaunchError("MountNotAllowed", f"hostPath {mount.host_path} {why}")
 
@@ -49,7 +54,12 @@ def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
         path = files.resolve(mount.host_path)
         covering = [each for each in config.allowed_mounts if path.is_relative_to(files.resolve(each.path))]
         covering = [each for each in covering if not _leads_out(each, config, files)]
-        exists = covering and files.here(path).exists()
+        # Docker mounts as root, which would open what lies below someone else's private folder.
+        roots = [files.resolve(each.path) for each in covering]
+        on_the_way = (it for it in reversed(path.parents) if roots and all(map(it.is_relative_to, roots)))
+        there = (each for each in on_the_way if files.here(each).is_dir())
+        closed = next((each for each in there if user and not _may_enter(files.here(each), user, groups)), None)
+        exists = covering and not closed and files.here(path).exists()
     except OSError as error:
         raise refuse(f"cannot be resolved: {error}") from None
     if not covering:
@@ -57,6 +67,8 @@ def _resolved(mount: Mount, config: AgentConfig, files: HostFiles) -> Mount:
         raise refuse(f"is outside the agent's allowedMounts ({allowed}); an admin can add it to the agent's config")
     if not mount.read_only and all(each.read_only for each in covering):
         raise refuse("is read-only in the agent's allowedMounts: set readOnly: true")
+    if closed:
+        raise refuse(f"is inside {closed}, which uid {user} may not enter")
     if not exists:
         raise LaunchError("MountNotFound", f"hostPath {mount.host_path} does not exist on the node")
     return mount.but(host_path=str(path))
@@ -97,7 +109,13 @@ def _at_home(permitted: Permitted, person: Person, config: AgentConfig, files: H
     container, home = permitted.container, person.home
     if home and not any(Path(home).is_relative_to(each.mount_path) for each in container.mounts):
         try:
-            mount = _resolved(Mount(host_path=home, mount_path=home), config, files)
+            mount = _resolved(
+                Mount(host_path=home, mount_path=home),
+                config,
+                files,
+                container.run_as_user,
+                [container.run_as_group or 0, *permitted.groups],
+            )
             container = container.but(mounts=[*container.mounts, mount])
         except LaunchError:
             person = Person(person.name, None)
@@ -106,13 +124,16 @@ def _at_home(permitted: Permitted, person: Person, config: AgentConfig, files: H
 
 def permit(container: Container, config: AgentConfig, namespace: Metadata, files: HostFiles = OWN_FILES) -> Permitted:
     _check_network(container, config)
-    container = container.but(mounts=[_resolved(mount, config, files) for mount in container.mounts])
     user, group = _ids(namespace.annotations, "run-as-user"), _ids(namespace.annotations, "run-as-group")
     if user:
         container = container.but(run_as_user=user[0])
     if user or group:  # a fixed user with a free choice of group could still read other people's files
         container = container.but(run_as_group=(group or user)[0])
-    permitted = Permitted(container, _ids(namespace.annotations, "supplemental-groups", many=True))
+    groups = _ids(namespace.annotations, "supplemental-groups", many=True)
+    mounts = [
+        _resolved(each, config, files, next(iter(user), None), (group or user) + groups) for each in container.mounts
+    ]
+    permitted = Permitted(container.but(mounts=mounts), groups)
     return _at_home(permitted, _person(namespace), config, files) if any(user) else permitted
 
 

@@ -17,10 +17,10 @@ def in_own_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     def run() -> None:
         try:
             future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-        except BaseException as error:  # a plugin's sys.exit() must not end the agent
-            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            # A plugin's sys.exit() must not end the agent, and no asyncio future can carry a StopIteration.
+            is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if is_plain else RuntimeError(repr(error)))
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)

@@ -122,8 +122,20 @@ def _tickets() -> list[Json]:
 
 def _pods() -> list[Json]:
     right = f"authorizer.group('{GROUP}').resource('deviceallocations').subresource('pod').check('create').allowed()"
-    check = _check(f"object.spec.runtime != 'pod' || {right}", "only the operator makes an allocation for a Pod")
-    return _policy(f"pods.{GROUP}", ["CREATE"], {GROUP: ["deviceallocations"]}, validations=[check])
+    controller = "request.userInfo.username.startsWith('system:serviceaccount:kube-system:')"  # such as the collector
+    keeps_owner = (
+        "object != null && oldObject != null && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences"
+    )
+    # Without its allocation, a Pod that a budget protects would run on outside its queue.
+    check = _check(
+        f"{keeps_owner} || {controller} || request.userInfo.username == 'system:kube-controller-manager' || {right}",
+        "only the operator makes or deletes the allocation of a Pod: create or delete the Pod instead",
+    )
+    of_a_pod = {"name": "pod", "expression": "(object == null ? oldObject : object).spec.runtime == 'pod'"}
+    resources = {GROUP: ["deviceallocations"]}
+    return _policy(
+        f"pods.{GROUP}", ["CREATE", "UPDATE", "DELETE"], resources, matchConditions=[of_a_pod], validations=[check]
+    )
 
 
 def policies(namespace: str) -> list[Json]:

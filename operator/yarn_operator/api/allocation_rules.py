@@ -16,7 +16,7 @@ RESOURCE_RULES = rules(
     ),
     (
         "!('memory' in self) || (type(self['memory']) == int ? self['memory'] == 0 || self['memory'] >= 6291456"
-        " : !self['memory'].matches('^[1-9][0-9]{0,5}$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$'))",
+        " : !self['memory'].matches('^[1-9][0-9]{0,5}$|^[0-9]{0,6}[.][0-9]*$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$'))",
         "memory is counted in bytes, and must be 6Mi or more: write 512Mi or 16Gi",
     ),
 )

@@ -62,6 +62,7 @@ class Metadata(Model):
     resource_version: str = "0"
     creation_timestamp: datetime = Field(default_factory=now)
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
     owner_references: list[OwnerReference] = []
     finalizers: list[str] = []
     labels: dict[str, str] = {}

@@ -9,7 +9,9 @@ from yarn_operator.api.names import ObjectName
 from yarn_operator.api.quantity import Quantity
 
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]*$", max_length=4096)]
-Argument = Annotated[str, Field(max_length=131072)]
+# The pattern is the API server's alone, so that what an earlier release stored can still be read.
+Argument = Annotated[str, Field(max_length=131072, json_schema_extra={"pattern": r"^[^\x00]*$"})]
+MAX_TEXT = 512 * 2**10
 PortNumber = Annotated[int, Field(ge=1, le=65535)]
 UnixId = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
@@ -74,7 +76,26 @@ class Port(Model):
     """TCP or UDP."""
 
 
+_TEXT = " + ".join(
+    f"(has(self.{name}) ? self.{name}.map(each, {size}).sum() : 0)"
+    for name, size in [
+        ("command", "size(each)"),
+        ("args", "size(each)"),
+        ("env", "has(each.value) ? size(each.value) : 0"),
+    ]
+)
+
+
 class Container(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                f"{_TEXT} <= {MAX_TEXT}",
+                f"command, args and env can have {MAX_TEXT} characters in all: mount a file instead",
+            )
+        )
+    )
+
     image: str = Field(default="", pattern=r"^[A-Za-z0-9][-\w.:]*([/@][A-Za-z0-9][-\w.:]*)*$", max_length=512)
     """The image. The docker runtime needs one; the default runtime ignores it."""
     image_pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"

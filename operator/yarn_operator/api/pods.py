@@ -2,9 +2,12 @@
 
 import hashlib
 import re
+from collections import Counter
+from functools import cached_property
 
 from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.base import GROUP, Json, Model, Resource
+from yarn_operator.api.quantity import Amounts, to_amounts
 
 DRIVER = GROUP
 DRA = "resource.k8s.io"
@@ -59,6 +62,19 @@ class Pod(Resource):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @cached_property
+    def requests(self) -> Amounts:
+        """Init containers run one at a time, each beside the sidecars before it."""
+        spec, running, peak = self.spec, Counter[str](), Counter[str]()
+        for container in spec.init_containers:
+            own = Counter(to_amounts(container.resources.requests))
+            peak |= running + own
+            running += own if container.restart_policy == "Always" else Counter()
+        for container in spec.containers:
+            running += Counter(to_amounts(container.resources.requests))
+        whole = Counter(dict(peak | running) | to_amounts(spec.resources.requests))
+        return dict(whole + Counter(to_amounts(spec.overhead)), pods=1)
 
     @property
     def claim_names(self) -> list[str | None]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated
 
 from kubernetes.utils.quantity import parse_quantity
@@ -14,6 +15,7 @@ MEMORY = "memory"
 QUANTITY_PATTERN = r"^([0-9]{1,19}([.][0-9]{0,9})?|[.][0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
 
 LARGEST = 2**53  # what JSON holds exactly; 8Pi of memory
+ABSURD = 2**80
 
 Amounts = dict[str, int]
 
@@ -47,8 +49,13 @@ def is_device(resource: str) -> bool:
     return resource not in (CPU, MEMORY)
 
 
+@lru_cache(maxsize=4096)
 def to_amount(resource: str, quantity: int | str) -> int:
-    value: Decimal = parse_quantity(quantity)
+    """No schema of ours has seen a Pod's requests, which may be 1e999999."""
+    try:
+        value: Decimal = min(parse_quantity(quantity), Decimal(ABSURD))
+    except (ArithmeticError, ValueError):
+        value = Decimal(ABSURD)
     return math.ceil(value * 1000 if resource == CPU else value)
 
 

@@ -18,7 +18,8 @@ class Settings(Model):
         for key in data if isinstance(data, dict) else ():
             if key not in known and key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {did_you_mean(key, known)}")
-        return data
+        # A key with nothing after it is one whose entries have been commented out.
+        return {key: it for key, it in data.items() if it is not None} if isinstance(data, dict) else data
 
 
 def explain(error: ValidationError) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client.core import Metric
 
-from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
+from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Json, Namespace, Resource, find_condition, now
 from yarn_operator.api.cluster import YarnCluster
@@ -52,6 +52,14 @@ RETRY_SECONDS = 1
 IDENTITY_SECONDS = 10
 REPORT_SECONDS = 1  # the least time between two reports on one object
 REFUSED_SECONDS = 10
+TOO_LARGE_SECONDS = 600
+
+
+def _time(text: str | None) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text or "")
+    except ValueError:  # Kubernetes also takes the year 0
+        return None
 
 
 class Controller:
@@ -68,6 +76,7 @@ class Controller:
         self._in_doubt = False
         self._reported = Recent(REPORT_SECONDS)
         self._refused_owners = Recent(REFUSED_SECONDS)
+        self._too_large = Recent(TOO_LARGE_SECONDS)
         self._pod_writes = PodWrites(api, self._events)
         self._bind_seconds = bind_seconds
         self._allocations = Cache(api, DeviceAllocation, self._changed.set)
@@ -75,7 +84,7 @@ class Controller:
         others = (NodeAttribute, YarnQueue, YarnApplication, YarnCluster, YarnUsage, YarnTicket, Namespace)
         self._caches: dict[type[Resource], Cache[Any]] = {DeviceAllocation: self._allocations, YarnNode: self._nodes}
         self._caches |= {kind: Cache(api, kind, self._changed.set) for kind in others}
-        self._leading = False
+        self._leading_since: datetime | None = None
 
     async def run(self, address: str, port: int | None) -> None:
         caches = list(self._caches.values())
@@ -90,7 +99,7 @@ class Controller:
             await run_watching(self._api, caches, self._lead)
 
     async def _metrics(self) -> Iterable[Metric]:
-        return metrics.of_picture(self._picture()) if self._leading else ()
+        return metrics.of_picture(self._picture()) if self._leading_since else ()
 
     async def _agents(self, _: web.Request) -> web.Response:
         """For Prometheus' http_sd_configs."""
@@ -105,7 +114,7 @@ class Controller:
                 for cache in self._caches.values():  # the last leader's final writes may not have reached our watch
                     await at_start(cache.relist)
                 await at_start(self._read_leases)
-                self._leading = True
+                self._leading_since = now()
                 metrics.LEADER.set(1)
                 group.create_task(self._keep_identity())
                 group.create_task(self._keep_reading_leases())
@@ -129,7 +138,7 @@ class Controller:
         names |= {each.status.node_name or "" for each in self._allocations if each.status.phase.active}
         listing = await self._api.request("GET", leases_path(self._namespace))
         times = {each["metadata"]["name"]: each.get("spec", {}).get("renewTime") for each in listing["items"]}
-        renewals = {name: datetime.fromisoformat(times[name]) if times.get(name) else None for name in names}
+        renewals = {name: _time(times.get(name)) for name in names}
 
         before = {name: self._liveness.pulse(name) for name in names if self._liveness.knows(name)}
         previous, self._leases_read_at = self._leases_read_at, time.monotonic()
@@ -147,8 +156,10 @@ class Controller:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _picture(self) -> Picture:
+        too_large = self._too_large.now()
         return Picture(
-            allocations=list(self._allocations),
+            leading_since=self._leading_since,
+            allocations=[each for each in self._allocations if each.uid not in too_large],
             nodes=list(self._nodes),
             attributes=list(self._caches[NodeAttribute]),
             queues=list(self._caches[YarnQueue]),
@@ -221,7 +232,14 @@ class Controller:
             return True
 
     async def _move(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
-        await self._allocations.replace_status(allocation, status)
+        try:
+            await self._allocations.replace_status(allocation, status)
+        except ApiError as error:
+            if error.is_too_large and allocation.status.phase is Phase.PENDING:
+                self._too_large.add(allocation.uid)
+                self._events.record(allocation, "TooLarge", "etcd has no room for its status: shrink it", warning=True)
+                self._changed.set()
+            raise
         self._events.record_move(allocation, status)
         metrics.count_move(allocation, status)
 

@@ -29,6 +29,7 @@ class Picture:
     cluster: YarnCluster | None = None
     usage: Sequence[YarnUsage] = ()
     tickets: Sequence[YarnTicket] = ()
+    leading_since: datetime | None = None
     sees_pods: bool = False
     pods: Sequence[Pod] = ()
     claims: Sequence[ResourceClaim] = ()

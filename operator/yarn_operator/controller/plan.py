@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
+from yarn_operator.api.application import INDEX_LABEL
 from yarn_operator.api.base import GROUP
 from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
 from yarn_operator.api.node import NodeState, NodeStatus, OperatorReport, YarnNode
-from yarn_operator.api.ticket import TICKET_SECONDS, Action, YarnTicket
+from yarn_operator.api.ticket import TICKET_SECONDS, Action, TicketStatus, YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.attributes import resolve
 from yarn_operator.controller.liveness import Liveness, Pulse
@@ -17,7 +18,7 @@ from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.pods import Pods
 from yarn_operator.controller.rendezvous import in_rank_order, meeting_place
 from yarn_operator.controller.sweeps import Sweep
-from yarn_operator.controller.usage import end_of_day, next_step
+from yarn_operator.controller.usage import end_of_day, is_long_behind, next_step
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Start, Wait
 from yarn_operator.scheduling.jobs import SUSPENDED, Job
 from yarn_operator.scheduling.queues import Queue
@@ -28,6 +29,7 @@ from yarn_operator.scheduling.why import why
 
 MEMBERS_PER_PASS = 32
 ANSWERS_PER_PASS = 8
+CATCH_UP_SECONDS = 30
 
 
 def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
@@ -99,6 +101,8 @@ def _start_gangs(plan: Plan, picture: Picture, bound: Sequence[Job]) -> None:
         if all(job.status.rendezvous for job in members):
             plan.moves += [(job.allocation, job.status.but(awaiting_gang=None)) for job in members]
             continue
+        if len(members) < members[0].gang_size and INDEX_LABEL in members[0].allocation.metadata.labels:
+            continue  # its application is about to retry it whole
         place = meeting_place(members, nodes.get(members[0].status.node_name or "", NodeStatus()), taken)
         for rank, job in enumerate(members):
             plan.moves.append((job.allocation, job.status.but(rendezvous=place.but(rank=rank))))
@@ -136,13 +140,20 @@ def _answer_tickets(plan: Plan, tickets: Sequence[YarnTicket], scheduler: Schedu
             questions.append(ticket)
     for ticket in questions[:ANSWERS_PER_PASS]:
         name = f"{ticket.metadata.namespace}/{ticket.spec.allocation}"
-        if job := next((each for each in scheduler.jobs if each.name == name), None):
-            plan.reports.append((ticket, why(scheduler, job)))
+        job = next((each for each in scheduler.jobs if each.name == name), None)
+        plan.reports.append((ticket, why(scheduler, job) if job else TicketStatus(answered=True)))
 
 
 def _account(plan: Plan, picture: Picture) -> None:
     if any(each.status.phase.active for each in picture.allocations):
         plan.has_passed(end_of_day(plan.now), 1)
+    # After an outage, agents have yet to tell us what ended during it, and those hours must not be booked as used.
+    if (
+        picture.leading_since
+        and is_long_behind(picture.usage, plan.now)
+        and not plan.has_passed(picture.leading_since, CATCH_UP_SECONDS)
+    ):
+        return
     if step := next_step(picture.usage, picture.allocations, plan.now):
         if record := next((each for each in picture.usage if each.name == step.day), None):
             plan.reports.insert(0, (record, step.status))

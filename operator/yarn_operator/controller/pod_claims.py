@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from yarn_operator.api.allocation import AllocationSpec, DeviceAllocation, PodRef, PodRequest
+from yarn_operator.api.allocation import AllocationSpec, DeviceAllocation, Phase, PodRef, PodRequest
 from yarn_operator.api.base import GROUP, MAX_SECONDS, Json
 from yarn_operator.api.pods import DRIVER, POD_UID_LABEL, Pod, ResourceClaim, device_name
 from yarn_operator.api.quantity import to_quantities
 from yarn_operator.api.runtime_spec import RuntimeName
-from yarn_operator.controller.pod_fit import requests_of
 from yarn_operator.scheduling.reports import SMALLEST
 
 MAX_DEVICES_PER_CLAIM = 32  # Kubernetes' own limit
@@ -52,7 +51,7 @@ def allocation_name(pod: Pod) -> str:
 
 
 def spec_for(pod: Pod, requests: Sequence[PodRequest]) -> AllocationSpec:
-    amounts = Counter({name: it for name, it in requests_of(pod).items() if name in SMALLEST and it >= SMALLEST[name]})
+    amounts = Counter({name: it for name, it in pod.requests.items() if name in SMALLEST and it >= SMALLEST[name]})
     for request in requests:
         amounts[request.resource] += request.count
     grace, labels = min(max(0, pod.spec.termination_grace_period_seconds), MAX_SECONDS), pod.metadata.labels
@@ -85,7 +84,7 @@ def claim_allocations(allocation: DeviceAllocation) -> dict[str, Json]:
     node = allocation.status.node_name
     selector = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
     found: dict[str, Json] = {}
-    for request, devices in allocation.dealt():
+    for request, devices in allocation.dealt() if allocation.status.phase is Phase.ALLOCATED else ():
         results = found.setdefault(request.claim_uid, {"devices": {"results": []}, "nodeSelector": selector})["devices"]
         results["results"] += [
             {"request": request.name, "driver": DRIVER, "pool": node, "device": device_name(each)} for each in devices

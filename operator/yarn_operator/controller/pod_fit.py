@@ -1,27 +1,12 @@
 """The checks of kube-scheduler that we make first, so that a Pod's devices are on a node that it can use."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from yarn_operator.api.base import Json
 from yarn_operator.api.pods import Node, Pod, PodDisruptionBudget
-from yarn_operator.api.quantity import Amounts, to_amounts
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
-
-
-def requests_of(pod: Pod) -> Amounts:
-    """Init containers run one at a time, each beside the sidecars before it."""
-    spec, running, peak = pod.spec, Counter[str](), Counter[str]()
-    for container in spec.init_containers:
-        own = Counter(to_amounts(container.resources.requests))
-        peak |= running + own
-        running += own if container.restart_policy == "Always" else Counter()
-    for container in spec.containers:
-        running += Counter(to_amounts(container.resources.requests))
-    whole = Counter(dict(peak | running) | to_amounts(spec.resources.requests))
-    return dict(whole + Counter(to_amounts(spec.overhead)), pods=1)
 
 
 def _holds(expression: Json, facts: Mapping[str, str]) -> bool:
@@ -70,16 +55,25 @@ def why_unfit(pod: Pod, node: Node, other_claims: Iterable[Json] = ()) -> str | 
     return None
 
 
-def is_protected(pod: Pod, budgets: Iterable[PodDisruptionBudget]) -> bool:
-    """The Eviction API also refuses a Pod that two budgets cover."""
-    labels = pod.metadata.labels
-    covering = [
-        each
-        for each in budgets
-        if each.metadata.namespace == pod.metadata.namespace
-        and (selector := each.spec.get("selector")) is not None
+def _covers(budget: PodDisruptionBudget, pod: Pod) -> bool:
+    selector, labels = budget.spec.get("selector"), pod.metadata.labels
+    return (
+        budget.metadata.namespace == pod.metadata.namespace
+        and selector is not None
         and selector.get("matchLabels", {}).items() <= labels.items()
         and all(_holds(expression, labels) for expression in selector.get("matchExpressions", ()))
-    ]
-    spent = any(each.status.get("disruptionsAllowed", 0) < 1 for each in covering)
-    return pod.status.phase == "Running" and (spent or len(covering) > 1)
+    )
+
+
+def protected_among(pods: Sequence[Pod], budgets: Iterable[PodDisruptionBudget]) -> set[str]:
+    """The UIDs of those that the Eviction API would refuse, were they evicted in this order."""
+    protected, covered = set[str](), set[str]()
+    for budget in budgets:
+        already_let_go = budget.status.get("disruptedPods", {})
+        running = (each for each in pods if each.status.phase == "Running" and each.name not in already_let_go)
+        uids = [each.uid for each in running if _covers(budget, each)]
+        protected.update(
+            uids[budget.status.get("disruptionsAllowed", 0) :], covered.intersection(uids)
+        )  # it refuses two
+        covered.update(uids)
+    return protected

@@ -3,17 +3,19 @@
 from collections import Counter, defaultdict
 from datetime import timedelta
 
-from yarn_operator.api.allocation import POD_NOT_BOUND, DeviceAllocation, Eviction, Phase
-from yarn_operator.api.base import Json
+from yarn_operator.api.allocation import POD_NOT_BOUND, DeviceAllocation, Eviction
+from yarn_operator.api.base import Json, find_condition
 from yarn_operator.api.pods import CLAIM_FINALIZER, RESOURCE_ANNOTATION, Pod, ResourceClaim
 from yarn_operator.api.quantity import Amounts, to_amounts
 from yarn_operator.controller import pod_claims
 from yarn_operator.controller.picture import Picture, Plan
-from yarn_operator.controller.pod_fit import is_protected, requests_of, why_unfit
+from yarn_operator.controller.pod_fit import protected_among, why_unfit
 from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.jobs import PodTerms
 
 LEAVING = PodTerms(refusal=Wait("PodLeaving", "its Pod has ended or is being stopped"), protected=True)
+STRAY_GRACE_SECONDS = 300
+MAX_BACKOFF = 16  # times the wait for a bind
 _FIXED = ("resources", "pod", "queue", "application", "partition")
 
 
@@ -39,11 +41,27 @@ class Pods:
         self._others: dict[str, Counter[str]] = defaultdict(Counter)
 
         allocations = {(each.metadata.namespace, each.name): each for each in picture.allocations if each.spec.pod}
-        live = (each for each in picture.pods if not each.finished)
-        for pod in sorted(live, key=lambda each: (each.metadata.creation_timestamp, each.uid)):
-            allocation = allocations.pop((pod.metadata.namespace, pod_claims.allocation_name(pod)), None)
+        live = sorted(
+            (it for it in picture.pods if not it.finished), key=lambda it: (it.metadata.creation_timestamp, it.uid)
+        )
+        pairs = [
+            (pod, allocations.pop((pod.metadata.namespace, pod_claims.allocation_name(pod)), None)) for pod in live
+        ]
+        bound = [(pod, allocation) for pod, allocation in pairs if allocation and allocation.status.phase.active]
+        # By the claim's UID: the Pod for which it has room, and the devices once they are picked.
+        self._owners = {request.claim_uid: pod for pod, allocation in bound for request, _ in allocation.dealt()}
+        self._given = {
+            uid: it for _, allocation in bound for uid, it in pod_claims.claim_allocations(allocation).items()
+        }
+        # A budget is spent on those that are being evicted, then on the newest.
+        staying = [pair for pair in reversed(bound) if not pair[0].metadata.deletion_timestamp]
+        in_turn = [pod for pod, _ in sorted(staying, key=lambda pair: pair[1].status.eviction is None)]
+        self._protected = protected_among(in_turn, picture.budgets) | {
+            it.uid for it in in_turn if it.uid in picture.unevictable
+        }
+        for pod, allocation in pairs:
             if not (allocation and allocation.status.phase.active) and not pod.metadata.deletion_timestamp:
-                self._others[pod.spec.node_name].update(requests_of(pod) if pod.spec.node_name else {})
+                self._others[pod.spec.node_name].update(pod.requests if pod.spec.node_name else {})
             if pod.spec.resource_claims or allocation:
                 self._follow(pod, allocation)
         for orphan in allocations.values():
@@ -63,53 +81,69 @@ class Pods:
         claims = [each for each in found if each]
         for claim in claims:
             self._users[claim.uid].append(pod)
-        status = allocation.status if allocation else None
-        given = (
-            pod_claims.claim_allocations(allocation)
-            if allocation and allocation.status.phase is Phase.ALLOCATED
-            else {}
+        node, filled = pod.spec.node_name, [each for each in claims if each.our_results]
+        stray = node and any(
+            it.our_results[0]["pool"] != node or not _same_devices(it, self._given.get(it.uid)) for it in filled
         )
-        stray = pod.spec.node_name and any(it.our_results and not _same_devices(it, given.get(it.uid)) for it in claims)
         if stray:
-            self._evict(pod, None, "its devices are no longer allocated to it")
-        if allocation and status and status.phase.active:
-            self._follow_bound(pod, allocation, given)
+            grace = min(pod.spec.termination_grace_period_seconds, STRAY_GRACE_SECONDS)
+            self._evict(pod, grace, f"no allocation on {node} holds the devices of its claims any more")
+        if allocation and allocation.status.phase.active:
+            self._follow_bound(pod, allocation)
             return
 
         requests = [each for claim in claims for each in pod_claims.requests_in(claim, self._classes)]
         is_ready = len(claims) == len(found) and not (pod.spec.scheduling_gates or pod.metadata.deletion_timestamp)
-        spec = pod_claims.spec_for(pod, requests) if requests and is_ready and not stray else None
+        spec = pod_claims.spec_for(pod, requests) if requests and is_ready and not (node and filled) else None
         if allocation is None:
             if spec:
                 self._plan.created.append((DeviceAllocation, pod_claims.manifest_for(pod, spec)))
-        elif spec is None or any(getattr(spec, name) != getattr(allocation.spec, name) for name in _FIXED):
+        elif (
+            spec is None
+            or any(getattr(spec, name) != getattr(allocation.spec, name) for name in _FIXED)
+            or self._is_due_again(allocation)
+        ):
             self.terms[allocation.uid] = LEAVING
             self._plan.expired.append(allocation)
         else:
-            self.terms[allocation.uid] = self._waiting_terms(pod, claims)
+            self.terms[allocation.uid] = self._waiting_terms(pod, claims, allocation)
             self._tell(pod, allocation)
 
-    def _waiting_terms(self, pod: Pod, claims: list[ResourceClaim]) -> PodTerms:
+    def _is_due_again(self, allocation: DeviceAllocation) -> bool:
+        """A Pod does not fail with its allocation, so that is made anew."""
+        ended = allocation.status.completion_time
+        return ended is not None and self._plan.has_passed(ended, self._picture.bind_seconds)
+
+    def _resting_nodes(self, allocation: DeviceAllocation) -> list[str]:
+        """A Pod that can never be bound must leave the devices to others for most of the time."""
+        status, given_back = allocation.status, find_condition(allocation.status.conditions, "Scheduled")
+        if not (status.tried_nodes and given_back and given_back.last_transition_time):
+            return []
+        pause = self._picture.bind_seconds * min(2 ** min(status.attempt - 1, MAX_BACKOFF), MAX_BACKOFF)
+        return [] if self._plan.has_passed(given_back.last_transition_time, pause) else status.tried_nodes
+
+    def _waiting_terms(self, pod: Pod, claims: list[ResourceClaim], allocation: DeviceAllocation) -> PodTerms:
         ours = [each for each in claims if pod_claims.requests_in(each, self._classes)]
         for claim in ours:
-            features = pod_claims.unsupported(claim, self._classes)
-            if (first := self._users[claim.uid][0]) is not pod:
-                features.append(f"sharing between Pods ({first.name} has it)")
-            if features:
+            if features := pod_claims.unsupported(claim, self._classes):
                 message = f"the ResourceClaim {claim.name} uses {', '.join(features)}, which is not supported"
                 return PodTerms(refusal=Wait("UnsupportedClaim", message))
+            if (first := self._owners.get(claim.uid, self._users[claim.uid][0])) is not pod:
+                message = f"it shares the ResourceClaim {claim.name}, whose devices are asked for by {first.name}"
+                return PodTerms(refusal=Wait("SharedClaim", message))
         others = [
             it for each in claims if each not in ours and (it := (each.status.allocation or {}).get("nodeSelector"))
         ]
         unfit = {name: why for name, node in self._nodes.items() if (why := why_unfit(pod, node, others))}
+        unfit = dict.fromkeys(self._resting_nodes(allocation), "had its turn, and the Pod was not bound there") | unfit
         # Where its nodeName has put it already, it is among the other Pods.
-        return PodTerms({} if pod.spec.node_name else requests_of(pod), unfit)
+        return PodTerms({} if pod.spec.node_name else pod.requests, unfit)
 
-    def _follow_bound(self, pod: Pod, allocation: DeviceAllocation, given: dict[str, Json]) -> None:
+    def _follow_bound(self, pod: Pod, allocation: DeviceAllocation) -> None:
         plan, status, eviction = self._plan, allocation.status, allocation.status.eviction
         leaving = pod.metadata.deletion_timestamp is not None
-        protected = not leaving and (pod.uid in self._picture.unevictable or is_protected(pod, self._picture.budgets))
-        self.terms[allocation.uid] = PodTerms(requests_of(pod), protected=protected)
+        protected, given = pod.uid in self._protected, pod_claims.claim_allocations(allocation)
+        self.terms[allocation.uid] = PodTerms(pod.requests, protected=protected)
         self._tell(pod, allocation)
         if eviction and eviction.preemptor and protected:
             plan.moves.append((allocation, status.but(eviction=None)))
@@ -134,12 +168,14 @@ class Pods:
 
     def _tell(self, pod: Pod, allocation: DeviceAllocation) -> None:
         status = allocation.status
-        if status.reason and not pod.spec.node_name:
+        if status.reason and not (pod.spec.node_name and status.phase.active):
             is_trouble = not status.phase.active
             self._plan.notices.append((pod, status.reason, f"queue {status.queue}: {status.message}", is_trouble))
 
     def _evict(self, pod: Pod, grace_seconds: int | None, message: str) -> None:
-        if not pod.metadata.deletion_timestamp and pod.uid not in self._picture.unevictable:
+        meta = pod.metadata
+        is_too_slow = grace_seconds is not None and meta.deletion_grace_period_seconds > max(1, grace_seconds)
+        if (is_too_slow or not meta.deletion_timestamp) and pod.uid not in self._picture.unevictable:
             self._plan.evictions.append((pod, grace_seconds, message))
 
     def _write_claim(self, claim: ResourceClaim) -> None:

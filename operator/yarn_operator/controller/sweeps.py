@@ -3,6 +3,7 @@
 Members follow from the stored status alone, names and all, so a crash neither loses nor doubles one.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -10,6 +11,8 @@ from itertools import groupby
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.application import INDEX_LABEL, MAX_PARALLELISM, RETRY_LABEL, ApplicationStatus, YarnApplication
 from yarn_operator.api.base import Json, condition
+
+MAX_BYTES_IN_ALL = 64 * 2**20
 
 
 def _as_ranges(indexes: Iterable[int]) -> str:
@@ -40,10 +43,16 @@ class Sweep:
                     self._current[index] = member
         self.uncounted = {member.uid for member in self._current.values()}
         self._missing = sorted(self._open - self._current.keys())
-        self._gang_failed = self._is_gang and (
-            any(each.status.phase is Phase.FAILED for each in self._current.values())
-            or bool(self._missing and any(each.status.rendezvous for each in self._current.values()))
-        )
+        self._gang_failed = self._is_gang and self._cannot_finish_together()
+        self._is_too_large = len(json.dumps(self._member(0))) * len(self._indexes) > MAX_BYTES_IN_ALL
+
+    def _cannot_finish_together(self) -> bool:
+        statuses = [each.status for each in self._current.values()]
+        phases = {each.phase for each in statuses}
+        one_was_deleted = self._missing and any(each.rendezvous for each in statuses)
+        one_is_over = self._succeeded or Phase.SUCCEEDED in phases
+        one_is_requeued = any(it.attempt > 1 and (it.phase is Phase.PENDING or it.awaiting_gang) for it in statuses)
+        return bool(Phase.FAILED in phases or one_was_deleted or (one_is_over and one_is_requeued))
 
     def _name(self, index: int) -> str:
         retry = self._retries.get(index)
@@ -66,7 +75,7 @@ class Sweep:
         return [each for each in unfinished if self._is_gang and each.uid not in self.uncounted]
 
     def to_create(self, names_in_use: set[str], most: int) -> list[Json]:
-        if self._gang_failed or self.to_stop() or self._application.metadata.deletion_timestamp:
+        if self._is_too_large or self._gang_failed or self.to_stop() or self._application.metadata.deletion_timestamp:
             return []
         limit = MAX_PARALLELISM if self._spec.parallelism is None else self._spec.parallelism
         room = limit - sum(not each.status.phase.finished for each in self._members)
@@ -94,6 +103,9 @@ class Sweep:
                     old, "Scheduled", bool(status.used), "NameTaken", f"another allocation is named {clash}: delete it"
                 )
             ]
+        elif self._is_too_large:
+            advice = f"its members would take over {MAX_BYTES_IN_ALL >> 20} MiB: shrink the template, or completions"
+            conditions = [condition(old, "Scheduled", False, "TooLarge", advice)]
         elif finished:
             conditions = [condition(old, "Scheduled", False, reason, message)]
         facts = {"Complete": finished and not failed, "Failed": finished and bool(failed), "Finished": finished}

@@ -52,9 +52,18 @@ def end_of_day(moment: datetime) -> datetime:
     return datetime.combine(moment.astimezone(UTC).date() + timedelta(days=1), time(), UTC)
 
 
+def _newest(records: Sequence[YarnUsage]) -> YarnUsage | None:
+    return max(records, key=lambda each: (each.status.accounted_until is not None, each.name), default=None)
+
+
+def is_long_behind(records: Sequence[YarnUsage], now: datetime) -> bool:
+    last = newest.status if (newest := _newest(records)) else UsageStatus()
+    return any(each.held for each in last.entries) and now - (last.accounted_until or now) > timedelta(minutes=2)
+
+
 def next_step(records: Sequence[YarnUsage], allocations: Iterable[DeviceAllocation], now: datetime) -> Step | None:
     """The one write that brings the totals nearer to now. Each covers a part of one day."""
-    last = max(records, key=lambda each: (each.status.accounted_until is not None, each.name), default=None)
+    last = _newest(records)
     since, entries = (last.status.accounted_until, last.status.entries) if last else (None, [])
     spans, was_held = list(_spans(allocations, since)), {_key(each): each.held for each in entries if each.held}
     if since is None or not was_held:  # days on which nothing ran get no record

@@ -68,7 +68,7 @@ class Cache(Generic[R]):
         uid, version = body["metadata"]["uid"], int(body["metadata"]["resourceVersion"])
         if version < self._versions.get(uid, 0):
             return
-        self._versions[uid] = version
+        self._versions[uid], before = version, self._objects.get(uid)
         if deleted or (self._where and body.get(self._where[0], {}).get(self._where[1]) != self._where[2]):
             self._objects.pop(uid, None)
         else:
@@ -78,6 +78,10 @@ class Cache(Generic[R]):
                 self._objects[uid] = self.kind.model_validate(body)
             except ValidationError as error:
                 log.error("Cannot read %s %s: %s", self.kind.__name__, body["metadata"]["name"], error)
+            else:
+                after = self._objects[uid]
+                if before and before.but(metadata=before.metadata.but(resource_version=str(version))) == after:
+                    return  # nothing that we read has changed, as with most of a Pod's changes
         self._on_change()
 
     def doubt(self) -> None:

@@ -36,7 +36,11 @@ class ApiError(Exception):
     @property
     def is_refusal(self) -> bool:
         """It was heard, and certainly not written."""
-        return self.status in (400, FORBIDDEN, 413, 422)
+        return self.status in (400, FORBIDDEN, 413, 422) or self.is_too_large
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.status >= 413 and any(each in str(self) for each in ("request is too large", "larger than max"))
 
 
 class Api:

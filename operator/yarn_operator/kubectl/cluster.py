@@ -34,8 +34,8 @@ class KubectlError(UserError):
 
 
 def path(plural: str, namespace: str = "", name: str | None = None, api: str = API_VERSION) -> str:
-    if name in ("", ".", ".."):
-        raise UserError(f"{name!r} is not a name")
+    if name in ("", ".", "..") or "/" in (name or ""):
+        raise UserError(f"{name!r} is not a name" + (": leave out the kind" if "/" in (name or "") else ""))
     scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
     return f"/{'apis' if '/' in api else 'api'}/{api}{scope}/{plural}" + (f"/{quote(name, safe='')}" if name else "")
 
@@ -58,6 +58,10 @@ def split_flags(arguments: Sequence[str]) -> tuple["Cluster", list[str]]:
                 namespace = value
             else:
                 flags.append(f"{flag}={value}")
+        elif flag == "-o" and joined:
+            others += [flag, value]
+        elif word == "--dry-run=client":
+            others.append(flag)
         elif flag in SWITCHES:
             flags.append(word)
         else:

@@ -41,7 +41,10 @@ async def forward(locate: Callable[[], Target], address: str, ports: list[tuple[
                 failed.set()
 
     for local, remote in ports:
-        server = await asyncio.start_server(partial(serve, remote), address, local)
+        try:
+            server = await asyncio.start_server(partial(serve, remote), address, local)
+        except UnicodeError:
+            raise UserError(f"--address {address} is not an address") from None
         for listener in server.sockets:
             print("Forwarding from {}:{} -> {}".format(*listener.getsockname()[:2], remote), flush=True)
     while await failed.wait():

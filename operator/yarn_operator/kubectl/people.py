@@ -58,6 +58,13 @@ def _write_namespace(cluster: Cluster, name: str, uid: int | None, given: Json) 
     return cluster.create(path("namespaces", api="v1"), manifest("Namespace", name, "v1", annotations=annotations))
 
 
+def _warn_of_shared_uid(cluster: Cluster, namespace: Json) -> None:
+    key, own = f"{GROUP}/run-as-user", namespace["metadata"]
+    for other in (each["metadata"] for each in cluster.items(path("namespaces", api="v1"))):
+        if other["name"] != own["name"] and other.get("annotations", {}).get(key) == own["annotations"][key]:
+            say(f"Warning: {other['name']} has the same uid, so each can change the other's files.")
+
+
 def _admit_to_queue(cluster: Cluster, user: str, name: str) -> None:
     queues = {each["metadata"]["name"]: each for each in cluster.items(path("yarnqueues"))}
     if name not in queues and name != "default":  # made with a list, that one would shut everyone else out
@@ -75,7 +82,9 @@ def _grant(cluster: Cluster, namespace: Json, secrets: bool | None) -> None:
     from yarn_operator.api.rights import AGENT_ACCOUNT, SECRETS_ROLE, VIEWER_ROLE
 
     name = namespace["metadata"]["name"]
-    cluster.apply(manifest("ServiceAccount", name, "v1", namespace=name))
+    account = cluster.apply(manifest("ServiceAccount", name, "v1", namespace=name))
+    if "deletionTimestamp" in account["metadata"]:
+        raise UserError(f"the account of {name} is half deleted: run `kubectl yarn revoke-user {name}` first")
     person = [{"kind": "ServiceAccount", "namespace": name, "name": name}]
     bind(cluster, "yarn-user", "ClusterRole/edit", person, {"namespace": name})
     bind(cluster, f"yarn-user-{name}", f"ClusterRole/{VIEWER_ROLE}", person, owned_by(namespace))
@@ -142,6 +151,7 @@ def add_user(
     namespace = _write_namespace(cluster, name, uid, given)
     settings = [each for each in namespace["metadata"]["annotations"].items() if each[0].startswith(f"{GROUP}/")]
     print(plain(f"namespace/{name}: " + " ".join(f"{key.partition('/')[2]}={value}" for key, value in settings)))
+    _warn_of_shared_uid(cluster, namespace)
     if queue:
         _admit_to_queue(cluster, name, queue)
     _grant(cluster, namespace, secrets)
@@ -153,7 +163,10 @@ def revoke_user(
 ) -> None:
     """End every kubeconfig of a person. Their work and settings stay."""
     _check_name(name)
-    if not context.obj.delete(path("serviceaccounts", name, name, "v1")):
+    cluster: Cluster = context.obj
+    if not cluster.delete(account := path("serviceaccounts", name, name, "v1")):
         raise UserError(f"{name} has no credential from add-user")
+    if cluster.find(account):  # whoever has the kubeconfig can put a finalizer on it
+        cluster.kubectl("patch", "-n", name, "serviceaccount", name, '--patch={"metadata": {"finalizers": null}}')
     print(f"{name} revoked", flush=True)
     say(f"The API server refuses it within 10 s. `kubectl yarn add-user {name}` writes a new kubeconfig.")

@@ -3,15 +3,20 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 from pydantic import TypeAdapter
 
+from yarn_operator.api.base import MAX_MESSAGE
 from yarn_operator.api.names import RESOURCE_NAME, check_attributes
 from yarn_operator.api.quantity import is_device
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, YarnRuntimeType
 from yarn_operator.plugins.base import AllocationRequest, Device, DevicePlugin, DeviceUsage, PluginError
 
 MAX_DEVICES = 1024
+MAX_TEXT = 255
+MAX_ANSWER_BYTES = 768 * 2**10
+_DEVICES = TypeAdapter(list[Device])
 _SPEC = TypeAdapter(DeviceRuntimeSpec)
 _USAGE = TypeAdapter(dict[str, DeviceUsage])
 
@@ -30,8 +35,29 @@ def pool_of(device: Device) -> str:
     return "-".join(re.findall(r"[^\W_]+", kind.lower())) or "default"
 
 
+def readable(text: str, length: int) -> str:
+    """Bytes from a driver need not be UTF-8."""
+    return text[:length].encode(errors="replace").decode()
+
+
+def _fit_to_report(device: Device) -> Device:
+    device = dataclasses.replace(device)  # checked again, as its attributes may have been changed since it was made
+    return dataclasses.replace(
+        device,
+        attributes={readable(k, MAX_TEXT): readable(v, MAX_TEXT) for k, v in device.attributes.items()},
+        message=readable(device.message, MAX_MESSAGE),
+        held_by=readable(device.held_by, MAX_TEXT),
+        faults=tuple(readable(each, MAX_MESSAGE) for each in device.faults),
+    )
+
+
+def _check_size(hook: str, answer: bytes) -> None:
+    if len(answer) > MAX_ANSWER_BYTES:
+        raise PluginError(f"{hook} returned more than {MAX_ANSWER_BYTES} bytes, which no status can hold")
+
+
 def devices(plugin: DevicePlugin) -> list[Device]:
-    found = list(plugin.get_devices() or [])
+    found = list(islice(plugin.get_devices() or [], MAX_DEVICES + 1))
     if len(found) > MAX_DEVICES:
         raise PluginError(f"get_devices returned more than {MAX_DEVICES} devices")
     seen = set()
@@ -44,19 +70,23 @@ def devices(plugin: DevicePlugin) -> list[Device]:
         check_resource_name(resource := resource_of(plugin, device))
         if resource.rpartition("/")[0] != plugin.resource_name.rpartition("/")[0]:
             raise PluginError(f"the resource {resource} does not have the prefix of {plugin.resource_name}")
+    found = [_fit_to_report(each) for each in found]
+    _check_size("get_devices", _DEVICES.dump_json(found))
     return found
 
 
 def node_attributes(plugin: DevicePlugin) -> dict[str, str]:
     try:
-        return check_attributes({name: str(value) for name, value in plugin.get_node_attributes().items()})
+        return check_attributes(
+            {name: readable(str(value), MAX_TEXT + 1) for name, value in plugin.get_node_attributes().items()}
+        )
     except ValueError as error:
         raise PluginError(f"get_node_attributes: {error}") from None
 
 
 def pick(plugin: DevicePlugin, available: Sequence[Device], count: int, request: AllocationRequest) -> list[Device]:
     offered = {device.id: device for device in available}
-    ids = [device.id for device in plugin.allocate_devices(list(available), count, request)]
+    ids = [device.id for device in islice(plugin.allocate_devices(list(available), count, request), MAX_DEVICES + 1)]
     if len(ids) != count or len(offered.keys() & ids) != count:
         raise PluginError(f"allocate_devices must return {count} of {list(offered)}, not {ids}")
     return [offered[each] for each in ids]
@@ -67,7 +97,9 @@ def spec(plugin: DevicePlugin, given: Sequence[Device], runtime: YarnRuntimeType
     if not isinstance(answer, DeviceRuntimeSpec | None):
         raise PluginError(f"on_devices_allocated returned {answer!r}, which is not a DeviceRuntimeSpec")
     # Its fields may have been changed since it was made.
-    return _SPEC.validate_python(dataclasses.asdict(answer) if answer else {})
+    sound = _SPEC.validate_python(dataclasses.asdict(answer) if answer else {})
+    _check_size("on_devices_allocated", _SPEC.dump_json(sound))
+    return sound
 
 
 def usage(plugin: DevicePlugin, given: Sequence[Device]) -> dict[str, DeviceUsage]:

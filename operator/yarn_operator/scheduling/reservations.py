@@ -104,7 +104,12 @@ def reserve(cluster: Cluster, request: Request) -> Kept | None:
     }
     ends = {each: _end(cluster, each) for each in cluster.running if each.room in nearness}
     # A hold with no deadline is its owner's for as long as they like, so no room is kept idle behind one.
-    ending = (each for each in ends if not (each.job.is_hold and ends[each] == NEVER))
+    # So is a Pod that a budget protects.
+    ending = (
+        each
+        for each in ends
+        if not (each.job.is_hold and ends[each] == NEVER) and not (each.job.pod and each.job.pod.protected)
+    )
     order = sorted(ending, key=lambda each: (ends[each], nearness[each.room]))
 
     def placed_without(gone: Iterable[Placed]) -> list[Placed] | None:

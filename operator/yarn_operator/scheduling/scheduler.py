@@ -61,7 +61,7 @@ class Scheduler:
             self.jobs.append(job)
             if status.phase.active and (room := self._rooms.get(status.node_name or "")):
                 self.cluster.running.append(placed := Placed(job, room, status.pools or {}))
-                if status.eviction:
+                if status.eviction and not (job.pod and job.pod.protected):
                     self.cluster.leaving[placed] = status.eviction.preemptor
         self.cluster.add(self.cluster.running)
 

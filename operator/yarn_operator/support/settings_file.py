@@ -15,9 +15,9 @@ S = TypeVar("S", bound=Settings)
 def _as_typed(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
     """Scalars stay text until a field gives them a type: YAML's own guesses turn 580.10 into 580.1, and 010 into 8."""
     if isinstance(node, yaml.SequenceNode):
-        return [_as_typed(item, loader) for item in node.value]
+        return [item.value if isinstance(item, yaml.ScalarNode) else _as_typed(item, loader) for item in node.value]
     if not isinstance(node, yaml.MappingNode):
-        return node.value
+        return None if node.tag.endswith(":null") else node.value
     keys = [key.value for key, _ in node.value]
     for index, (key, _) in enumerate(node.value):
         if key.value in keys[:index]:
@@ -27,7 +27,6 @@ def _as_typed(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
         # A plugin's options have no fields of ours, so there YAML's guesses stand.
         str(key.value): loader.construct_object(value, True) if key.value == "options" else _as_typed(value, loader)
         for key, value in node.value
-        if not value.tag.endswith(":null")
     }
 
 
@@ -41,5 +40,7 @@ def read_settings(kind: type[S], path: Path) -> S:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deep, or has an alias inside its own anchor") from None
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error)}") from None

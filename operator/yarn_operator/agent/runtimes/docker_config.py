@@ -8,7 +8,7 @@ from yarn_operator.agent.policy import Permitted
 from yarn_operator.agent.runtimes.base import NO_GPUS_FROM_RUNTIME
 from yarn_operator.api.base import Json
 from yarn_operator.api.container import Container
-from yarn_operator.api.quantity import CPU, MEMORY, Amounts, to_amount
+from yarn_operator.api.quantity import CPU, LARGEST, MEMORY, Amounts, to_amount
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec
 
 CPU_PERIOD = 100_000  # microseconds
@@ -100,7 +100,7 @@ def create_body(
             "NetworkMode": "host" if container.host_network else "default",
             "ExtraHosts": [f"{DOCKER_HOST_NAME}:host-gateway"] if env.get("MASTER_ADDR") == DOCKER_HOST_NAME else [],
             "PortBindings": published,
-            "ShmSize": to_amount(MEMORY, container.shm_size or 0),
+            "ShmSize": min(to_amount(MEMORY, container.shm_size or 0), LARGEST),
             "CapDrop": ["MKNOD"],
             "SecurityOpt": ["no-new-privileges"],
             **_limits(amounts),

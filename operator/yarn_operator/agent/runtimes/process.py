@@ -30,6 +30,7 @@ from yarn_operator.support.state_folder import VersionedFile, write_private
 
 log = logging.getLogger(__name__)
 
+RUNC_ROOT = Path("/run/yarn-operator/runc")
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this fixed number
 POLL_SECONDS = 0.05
@@ -82,7 +83,7 @@ class ProcessRuntime:
     def __init__(self, folder: Path, max_log_bytes: int = 0) -> None:
         self._folder = folder
         self._max_log_bytes = max_log_bytes
-        self._runc = [_find_tool() or "runc", "--root", "/run/yarn-operator/runc"]
+        self._runc = [_find_tool() or "runc", "--root", str(RUNC_ROOT)]
         self._cleaned_up: set[str] = set()
         self._damaged: set[Path] = set()
 
@@ -95,6 +96,16 @@ class ProcessRuntime:
         except OSError as error:
             raise EngineAway(f"cannot run {self._runc[0]}: {error}") from None
         return done.stdout
+
+    async def recover(self) -> None:
+        """runc still knows a process whose folder is lost. With a new one, its record is merely damaged."""
+        with suppress(EngineAway, OSError, ValueError):
+            listed = await self._ask_runc("list", "--format", "json") if any(RUNC_ROOT.glob("*")) else "[]"
+            for bundle in (Path(each["bundle"]) for each in json.loads(listed) or ()):
+                if bundle.parent == self._folder and not (bundle / "record.json").exists():
+                    bundle.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    for name in ("output", "pid", "record.json"):
+                        (bundle / name).touch()
 
     async def _is_live(self, bundle: Path) -> bool:
         if _is_supervised(bundle):
@@ -133,7 +144,7 @@ class ProcessRuntime:
     async def _inspect(self, bundle: Path) -> Workload:
         live, file = await self._is_live(bundle), bundle / "result.json"
         record, result = self._record(bundle), {}
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, ValueError, TypeError):
             result = dict(json.loads(file.read_bytes()))
         return Workload(
             runtime=RuntimeName.DEFAULT,
