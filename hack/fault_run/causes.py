@@ -20,7 +20,7 @@ class Attempt:
     last: int
     start: float
     end: float = inf
-    requeued: bool = False
+    requeued_for: str | None = None
     eviction: Json | None = None
     evicted: int = 0
 
@@ -44,7 +44,8 @@ class Causes:
                 if "eviction" in status and not bound[name].eviction:
                     bound[name].eviction, bound[name].evicted = status["eviction"], index
             elif ended := bound.pop(name, None):
-                ended.last, ended.end, ended.requeued = index, change.seen_at, number > ended.number
+                ended.last, ended.end = index, change.seen_at
+                ended.requeued_for = status.get("reason") if number > ended.number else None
 
     def of(self, job: str, number: int, before: float = inf) -> str | None:
         if not (attempt := self.attempts.get((job, number))):
@@ -65,11 +66,17 @@ class Causes:
         for fault in self.faults_during(attempt, before):
             if fault.kind == FAIL_GPU and container and fault.device in (container.devices or ()):
                 return "a failed GPU"
-            if min(fault.silent_seconds, before - fault.start) + HEARTBEAT_SLACK_SECONDS >= self._history.lost_seconds:
+            if self._was_lost_in(attempt, fault, before):
                 return "a lost node"
-            if attempt.requeued and not container:
+            if attempt.requeued_for and not container:
                 return "a launch that a fault held up"
         return None
+
+    def _was_lost_in(self, attempt: Attempt, fault: Fault, before: float) -> bool:
+        """A silence that the attempt came through excuses nothing later."""
+        lost, silent = self._history.lost_seconds, min(fault.silent_seconds, before - fault.start)
+        in_time = attempt.end < fault.end + lost
+        return attempt.requeued_for == "NodeLost" and in_time and silent + HEARTBEAT_SLACK_SECONDS >= lost
 
     def _gang_broke(self, attempt: Attempt, before: float) -> bool:
         jobs = self._history.jobs

@@ -50,18 +50,18 @@ class Story:
     def stop(self, job):
         self.happen(job, "kill", "die", "destroy")
 
-    def requeue(self, job):
+    def requeue(self, job, reason="NodeLost"):
         last = self.last(job)
-        status = {"phase": "Pending", "attempt": last.status["attempt"] + 1}
+        status = {"phase": "Pending", "reason": reason, "attempt": last.status["attempt"] + 1}
         self.history.changes.append(Change(job, last.version + 1, self.tick(), status))
 
     def succeed(self, job):
         self.happen(job, "die", "destroy")
         self.write(job, phase="Succeeded")
 
-    def restart(self, job):
+    def restart(self, job, reason="NodeLost"):
         self.stop(job)
-        self.requeue(job)
+        self.requeue(job, reason)
         self.start(job, f"another for {job}", "n9")
         self.succeed(job)
 
@@ -136,6 +136,15 @@ def test_a_fault_that_was_over_or_had_yet_to_come_excuses_nothing(story):
     story.run("job")
     story.restart("job")
     story.fault(FAIL_GPU, device="gpu0")
+    assert story.found() == restarted("job")
+
+
+@pytest.mark.parametrize(("later", "reason"), [(60, "NodeLost"), (0, "DeviceFailed")])
+def test_a_silence_that_a_job_came_through_does_not_excuse_its_restart(story, later, reason):
+    story.run("job")
+    story.fault("pause", seconds=10, silent_seconds=10)
+    story.tick(later)
+    story.restart("job", reason)
     assert story.found() == restarted("job")
 
 
