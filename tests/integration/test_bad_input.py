@@ -123,6 +123,6 @@ def test_an_allocation_with_no_room_for_its_status_says_so_and_holds_nothing(lab
 
     assert fits(bisect_left(range(2**19), True, lo=2**19 - 2048, key=lambda size: not fits(size)) - 1)
     lab.operator()
-    until(lambda: "shrink it" in lab.events("large").get("TooLarge", ""))
+    until(lambda: "a smaller one" in lab.events("large").get("TooLarge", ""))
     lab.submit("small")
     lab.wait("small", "Scheduled")

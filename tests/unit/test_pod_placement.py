@@ -10,6 +10,7 @@ from yarn_operator.api.allocation import DeviceAllocation, DeviceRef, Eviction, 
 from yarn_operator.api.pods import DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
 from yarn_operator.api.queue import YarnQueue
 from yarn_operator.controller.pod_claims import claim_allocations
+from yarn_operator.controller.pod_fit import protected_among
 
 CLASSES = [DeviceClass(metadata={"name": GPU_CLASS, "annotations": {"yarn-operator.dev/resource": GPU}})]
 TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
@@ -232,3 +233,17 @@ def test_a_pod_is_evicted_only_where_no_allocation_on_its_node_holds_its_devices
     assert evicted(pod(nodeName="n"), sharing) == []
     assert evicted(sharing) == ["z"]
     assert evicted(pod(nodeName="another")) == ["p"]
+
+
+def test_a_pod_that_shares_a_claim_keeps_it_and_is_evicted_with_it_though_its_owner_is_not_bound():
+    (held,) = running(view([pod()]))
+    sharing = pod("z", nodeName="n", resourceClaims=[{"name": "it", "resourceClaimName": "p"}])
+    picture = view([pod(), sharing], [filled(held)])
+    assert plan([held], BOTH, now=NOW + timedelta(days=1), **picture).moves == []
+    assert [each.name for each, *_ in plan([evicting(held, reason="Preempted")], BOTH, **picture).evictions] == ["z"]
+
+
+def test_a_budget_for_one_is_offered_on_each_node_until_it_is_spent():
+    a, b, c = (pod(name, "Running", nodeName=where) for name, where in zip("abc", "mmn", strict=True))
+    assert protected_among([(a, False), (b, False), (c, False)], [budget(1)]) == {"b"}
+    assert protected_among([(a, False), (b, False), (c, True)], [budget(1)]) == {"a", "b"}

@@ -91,3 +91,10 @@ def test_members_that_would_fill_etcd_are_not_made():
     member = {"resources": {GPU: 1}, "container": CONTAINER | {"args": ["x" * 100_000]}}
     world.application("s", template={"spec": member}, completions=1000)
     assert (world.settle().applications["s"].status.conditions[0].reason, world.allocations) == ("TooLarge", {})
+
+
+def test_a_gang_whose_last_member_is_deleted_is_retried_whole():
+    world = sweep(gpu_nodes(2), minMembers=2)
+    world.finish("s-0")
+    del world.settle().allocations["s-1"]
+    assert sorted(world.settle().running()) == ["s-0-retry-1", "s-1-retry-1"]

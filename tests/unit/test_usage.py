@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from tests.unit.builders import GPU, NOW, allocation, plan
+from yarn_operator.api.allocation import Phase
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.usage import next_step
 
@@ -54,12 +55,9 @@ def test_a_deleted_allocation_counts_until_it_is_missed():
 def test_a_new_leader_waits_to_hear_what_ended_during_the_outage():
     books = Books()
     books.look(1, job(1))
+    ended = job(1, 2)
+    ended = ended.but(spec=ended.spec.but(ttl_seconds_after_finished=0), status=ended.status.but(phase=Phase.SUCCEEDED))
     for seconds, writes in [(0, 0), (30, 1)]:
-        made = plan(
-            [job(1)],
-            [],
-            now=at(30) + timedelta(seconds=seconds),
-            usage=list(books.records.values()),
-            leading_since=at(30),
-        )
-        assert sum(isinstance(each, YarnUsage) for each, _ in made.reports) == writes
+        now = at(30) + timedelta(seconds=seconds)
+        made = plan([ended], [], now=now, usage=list(books.records.values()), leading_since=at(30))
+        assert sum(isinstance(each, YarnUsage) for each, _ in made.reports) == len(made.expired) == writes

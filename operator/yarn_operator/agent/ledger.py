@@ -1,6 +1,7 @@
 """The agent's record of which attempt holds which devices. It is on disk before anything is started on it."""
 
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ class Ledger:
         self._save({key: claim for key, claim in self._claims.items() if key != uid})
 
     def catch_up(self) -> None:
-        if self._claims and not self.problem and not self._file.exists():
+        if self._claims and not self.problem and not os.access(self._file, os.F_OK):
             log.warning("%s has gone, so it is written anew", self._file)
             self._save(self._claims)
         elif self.problem:

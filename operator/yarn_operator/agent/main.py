@@ -60,7 +60,7 @@ def _own_address(api: Api) -> str:
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((urlsplit(api.configuration.host).hostname, 443))
             return str(probe.getsockname()[0])
-    raise UserError(f"this host has no route to {api.configuration.host}: check its network, or give --address")
+    raise UserError(f"this host has no route to {api.configuration.host}: check its network, or give its own --address")
 
 
 @dataclass(frozen=True)

@@ -156,10 +156,10 @@ class Controller:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _picture(self) -> Picture:
-        too_large = self._too_large.now()
         return Picture(
             leading_since=self._leading_since,
-            allocations=[each for each in self._allocations if each.uid not in too_large],
+            allocations=list(self._allocations),
+            too_large=self._too_large.now(),
             nodes=list(self._nodes),
             attributes=list(self._caches[NodeAttribute]),
             queues=list(self._caches[YarnQueue]),
@@ -237,7 +237,9 @@ class Controller:
         except ApiError as error:
             if error.is_too_large and allocation.status.phase is Phase.PENDING:
                 self._too_large.add(allocation.uid)
-                self._events.record(allocation, "TooLarge", "etcd has no room for its status: shrink it", warning=True)
+                self._events.record(
+                    allocation, "TooLarge", "it has no room for a status: apply a smaller one", warning=True
+                )
                 self._changed.set()
             raise
         self._events.record_move(allocation, status)

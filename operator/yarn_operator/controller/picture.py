@@ -30,6 +30,7 @@ class Picture:
     usage: Sequence[YarnUsage] = ()
     tickets: Sequence[YarnTicket] = ()
     leading_since: datetime | None = None
+    too_large: Collection[str] = ()  # the UIDs of waiting allocations whose status etcd has refused
     sees_pods: bool = False
     pods: Sequence[Pod] = ()
     claims: Sequence[ResourceClaim] = ()

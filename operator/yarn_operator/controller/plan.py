@@ -49,6 +49,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     known = [
         each for each in picture.allocations if each.status.phase.active or each.metadata.namespace in default_queues
     ]
+    known = [each for each in known if each.uid not in picture.too_large]
     settings = picture.cluster.spec if picture.cluster else ClusterSpec()
     scheduler = Scheduler(known, rooms, picture.queues, picture.applications, default_queues, settings, now, pods.terms)
 
@@ -78,12 +79,13 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     plan.reports += [(each, status) for each, status in attribute_statuses if status != each.status]
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
     uncounted = _advance_applications(plan, picture, reports)
-    plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
+    if not _is_catching_up(plan, picture):
+        plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
+        _account(plan, picture)
     if picture.cluster is None:
         plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
     elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
         plan.reports.append((picture.cluster, whole))
-    _account(plan, picture)
     return plan
 
 
@@ -144,16 +146,15 @@ def _answer_tickets(plan: Plan, tickets: Sequence[YarnTicket], scheduler: Schedu
         plan.reports.append((ticket, why(scheduler, job) if job else TicketStatus(answered=True)))
 
 
+def _is_catching_up(plan: Plan, picture: Picture) -> bool:
+    """After an outage, agents have yet to tell us what ended during it, and those hours must not be booked as used."""
+    since = picture.leading_since
+    return bool(since and is_long_behind(picture.usage, plan.now) and not plan.has_passed(since, CATCH_UP_SECONDS))
+
+
 def _account(plan: Plan, picture: Picture) -> None:
     if any(each.status.phase.active for each in picture.allocations):
         plan.has_passed(end_of_day(plan.now), 1)
-    # After an outage, agents have yet to tell us what ended during it, and those hours must not be booked as used.
-    if (
-        picture.leading_since
-        and is_long_behind(picture.usage, plan.now)
-        and not plan.has_passed(picture.leading_since, CATCH_UP_SECONDS)
-    ):
-        return
     if step := next_step(picture.usage, picture.allocations, plan.now):
         if record := next((each for each in picture.usage if each.name == step.day), None):
             plan.reports.insert(0, (record, step.status))

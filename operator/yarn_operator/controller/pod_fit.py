@@ -1,5 +1,6 @@
 """The checks of kube-scheduler that we make first, so that a Pod's devices are on a node that it can use."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
@@ -65,15 +66,20 @@ def _covers(budget: PodDisruptionBudget, pod: Pod) -> bool:
     )
 
 
-def protected_among(pods: Sequence[Pod], budgets: Iterable[PodDisruptionBudget]) -> set[str]:
-    """The UIDs of those that the Eviction API would refuse, were they evicted in this order."""
+def protected_among(pods: Sequence[tuple[Pod, bool]], budgets: Iterable[PodDisruptionBudget]) -> set[str]:
+    """The UIDs of those that cannot be evicted. Each Pod comes with whether it is about to be, the newest first.
+
+    A request takes its victims from one node, so what is left of a budget is offered on each.
+    """
     protected, covered = set[str](), set[str]()
     for budget in budgets:
+        left, offered = budget.status.get("disruptionsAllowed", 0), Counter[str]()
         already_let_go = budget.status.get("disruptedPods", {})
-        running = (each for each in pods if each.status.phase == "Running" and each.name not in already_let_go)
-        uids = [each.uid for each in running if _covers(budget, each)]
-        protected.update(
-            uids[budget.status.get("disruptionsAllowed", 0) :], covered.intersection(uids)
-        )  # it refuses two
-        covered.update(uids)
+        for pod, is_evicted in sorted(pods, key=lambda each: not each[1]):
+            if pod.status.phase == "Running" and pod.name not in already_let_go and _covers(budget, pod):
+                if offered[pod.spec.node_name] >= left or pod.uid in covered:  # the API refuses one under two budgets
+                    protected.add(pod.uid)
+                covered.add(pod.uid)
+                left -= is_evicted
+                offered[pod.spec.node_name] += not is_evicted
     return protected

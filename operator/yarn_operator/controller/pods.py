@@ -53,12 +53,14 @@ class Pods:
         self._given = {
             uid: it for _, allocation in bound for uid, it in pod_claims.claim_allocations(allocation).items()
         }
-        # A budget is spent on those that are being evicted, then on the newest.
-        staying = [pair for pair in reversed(bound) if not pair[0].metadata.deletion_timestamp]
-        in_turn = [pod for pod, _ in sorted(staying, key=lambda pair: pair[1].status.eviction is None)]
-        self._protected = protected_among(in_turn, picture.budgets) | {
-            it.uid for it in in_turn if it.uid in picture.unevictable
-        }
+        staying = [
+            (pod, it.status.eviction is not None) for pod, it in reversed(bound) if not pod.metadata.deletion_timestamp
+        ]
+        refused = {pod.uid for pod in live if pod.uid in picture.unevictable and not pod.metadata.deletion_timestamp}
+        self._protected = protected_among(staying, picture.budgets) | refused
+        for pod in live:
+            for claim in filter(None, self._claims_of(pod)):
+                self._users[claim.uid].append(pod)
         for pod, allocation in pairs:
             if not (allocation and allocation.status.phase.active) and not pod.metadata.deletion_timestamp:
                 self._others[pod.spec.node_name].update(pod.requests if pod.spec.node_name else {})
@@ -76,11 +78,11 @@ class Pods:
             return None
         return dict(Counter(to_amounts(self._nodes[node].status.allocatable)) - self._others[node])
 
+    def _claims_of(self, pod: Pod) -> list[ResourceClaim | None]:
+        return [self._claims.get((pod.metadata.namespace, name or "")) for name in pod.claim_names]
+
     def _follow(self, pod: Pod, allocation: DeviceAllocation | None) -> None:
-        found = [self._claims.get((pod.metadata.namespace, name or "")) for name in pod.claim_names]
-        claims = [each for each in found if each]
-        for claim in claims:
-            self._users[claim.uid].append(pod)
+        claims = [each for each in self._claims_of(pod) if each]
         node, filled = pod.spec.node_name, [each for each in claims if each.our_results]
         stray = node and any(
             it.our_results[0]["pool"] != node or not _same_devices(it, self._given.get(it.uid)) for it in filled
@@ -93,7 +95,9 @@ class Pods:
             return
 
         requests = [each for claim in claims for each in pod_claims.requests_in(claim, self._classes)]
-        is_ready = len(claims) == len(found) and not (pod.spec.scheduling_gates or pod.metadata.deletion_timestamp)
+        is_ready = len(claims) == len(pod.claim_names) and not (
+            pod.spec.scheduling_gates or pod.metadata.deletion_timestamp
+        )
         spec = pod_claims.spec_for(pod, requests) if requests and is_ready and not (node and filled) else None
         if allocation is None:
             if spec:
@@ -142,16 +146,21 @@ class Pods:
     def _follow_bound(self, pod: Pod, allocation: DeviceAllocation) -> None:
         plan, status, eviction = self._plan, allocation.status, allocation.status.eviction
         leaving = pod.metadata.deletion_timestamp is not None
-        protected, given = pod.uid in self._protected, pod_claims.claim_allocations(allocation)
+        given = pod_claims.claim_allocations(allocation)
+        users = {
+            each.uid: each for each in (pod, *(it for uid in given for it in self._users[uid])) if each.spec.node_name
+        }
+        protected = not self._protected.isdisjoint(users)
         self.terms[allocation.uid] = PodTerms(pod.requests, protected=protected)
         self._tell(pod, allocation)
         if eviction and eviction.preemptor and protected:
             plan.moves.append((allocation, status.but(eviction=None)))
-        elif eviction and pod.spec.node_name and given:
-            self._evict(pod, eviction.grace_period_seconds, eviction.message)
+        elif eviction and given:
+            for user in users.values():
+                self._evict(user, eviction.grace_period_seconds, eviction.message)
         elif not eviction and not leaving:
             self._wanted |= given
-            if not pod.spec.node_name and (problem := self._why_not_bound(pod, allocation)):
+            if not users and (problem := self._why_not_bound(pod, allocation)):
                 plan.moves.append((allocation, status.but(eviction=Eviction(reason=POD_NOT_BOUND, message=problem))))
 
     def _why_not_bound(self, pod: Pod, allocation: DeviceAllocation) -> str | None:

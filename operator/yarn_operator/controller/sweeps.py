@@ -49,8 +49,8 @@ class Sweep:
     def _cannot_finish_together(self) -> bool:
         statuses = [each.status for each in self._current.values()]
         phases = {each.phase for each in statuses}
-        one_was_deleted = self._missing and any(each.rendezvous for each in statuses)
         one_is_over = self._succeeded or Phase.SUCCEEDED in phases
+        one_was_deleted = self._missing and (one_is_over or any(each.rendezvous for each in statuses))
         one_is_requeued = any(it.attempt > 1 and (it.phase is Phase.PENDING or it.awaiting_gang) for it in statuses)
         return bool(Phase.FAILED in phases or one_was_deleted or (one_is_over and one_is_requeued))
 
