@@ -47,6 +47,7 @@ def test_the_device_classes_name_their_resources(lab):
     assert {each["name"]: each["annotations"]["yarn-operator.dev/resource"] for each in classes} == {
         "gpu.yarn-operator.dev": "nvidia.com/gpu",
         "ve.yarn-operator.dev": "nec.com/ve",
+        "fpga.acme.com": "acme.com/fpga",
     }
 
 
