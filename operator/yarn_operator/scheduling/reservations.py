@@ -16,6 +16,16 @@ from yarn_operator.scheduling.queues import Queue
 NEVER = datetime.max.replace(tzinfo=UTC)
 
 
+def line_of(request: Request, user_is_full: bool) -> object:
+    """Each line has one reservation at a time, so a wait for VEs does not stand in the way of one for GPUs."""
+    return (
+        request.queue,
+        request.partition,
+        frozenset(filter(is_device, request.amounts)),
+        user_is_full and request.user,
+    )
+
+
 @dataclass(eq=False)
 class Kept:
     request: Request
@@ -33,14 +43,7 @@ class Kept:
 
     @property
     def line(self) -> object:
-        """Each line has one reservation at a time, so a wait for VEs does not stand in the way of one for GPUs."""
-        request = self.request
-        return (
-            request.queue,
-            request.partition,
-            frozenset(filter(is_device, request.amounts)),
-            self.user_is_full and request.user,
-        )
+        return line_of(self.request, self.user_is_full)
 
     @property
     def seniority(self) -> tuple[datetime, tuple[datetime, int]]:

@@ -21,7 +21,7 @@ from yarn_operator.scheduling.jobs import Job, PodTerms, Request
 from yarn_operator.scheduling.order import in_turn
 from yarn_operator.scheduling.preemption import Preemption, find_preemption
 from yarn_operator.scheduling.queues import Queue, QueueTree
-from yarn_operator.scheduling.reservations import Kept, keeping, lets_backfill, outranks, reserve
+from yarn_operator.scheduling.reservations import Kept, keeping, lets_backfill, line_of, outranks, reserve
 from yarn_operator.scheduling.room import Room
 from yarn_operator.scheduling.victims import Victims
 
@@ -214,15 +214,16 @@ class Scheduler:
             self.decisions[each.job] = Wait("Preempting", message, kept.as_status(each, preempting=True))
 
     def _reserve(self, request: Request, own: Kept | None) -> None:
+        line = line_of(request, request.queue.user_would_overflow(request.partition, request.user, request.amounts))
+        if any(kept.line == line and other.priority >= request.priority for other, kept in self.reserved.items()):
+            return
         limit = over_limit(request, request.partition)
         empty = [room.emptied for room in self.cluster.rooms_in(request.partition)]
         if (limit and limit.reason not in ("QueueMaximum", "UserLimit")) or not place(request.jobs, empty):
             return
         # One that waits only because of another's reservation needs none of its own yet.
         if (own or not self.cluster.find(request, request.partition)) and (kept := reserve(self.cluster, request)):
-            rivals = (other for other, theirs in self.reserved.items() if theirs.line == kept.line)
-            if all(request.priority > other.priority for other in rivals):
-                self.reserved[request] = kept
+            self.reserved[request] = kept
 
     def _explain(self, request: Request, respected: list[Kept], plan: Preemption | None) -> Wait:
         with keeping(respected):
