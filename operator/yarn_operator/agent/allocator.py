@@ -60,7 +60,7 @@ class Allocator:
         self._on_release = on_release
         self._picking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def _survey(self, cluster: str) -> list[tuple[DeviceRef, Device, Holder | None]]:
+    def survey(self, cluster: str) -> list[tuple[DeviceRef, Device, Holder | None]]:
         devices = self._inventory.devices()
         workloads = self._runtimes.snapshot
         holders = find_holders(
@@ -68,11 +68,8 @@ class Allocator:
         )
         return [(ref, device, holders.get(ref)) for ref, device in devices.items()]
 
-    def holders(self, cluster: str) -> dict[DeviceRef, Holder | None]:
-        return {ref: holder for ref, _, holder in self._survey(cluster)}
-
     def report(self, cluster: str) -> list[NodeDevice]:
-        return [describe(*each) for each in self._survey(cluster)]
+        return [describe(*each) for each in self.survey(cluster)]
 
     def _available(
         self, allocation: DeviceAllocation, resource: str, count: int, cluster: str
@@ -81,7 +78,7 @@ class Allocator:
         requirements = for_resource(allocation.spec.device_attributes, resource)
         pool = (allocation.status.pools or {}).get(resource)
         available, obstacles = [], []
-        for ref, device, holder in self._survey(cluster):
+        for ref, device, holder in self.survey(cluster):
             if ref.resource != resource or pool not in (None, pool_of(device)):
                 continue
             if not device_passes(requirements, device.attributes):

@@ -23,8 +23,7 @@ def _exit(allocation: DeviceAllocation, workload: Workload) -> Ending:
     message = f"exited with code {code}"
     with suppress(ValueError):
         message += f" ({signal.Signals(code - 128).name})"
-    output = f"`kubectl yarn logs {allocation.name}`"
-    return Ending(phase=Phase.FAILED, reason="Error", message=f"{message}; see {output}")
+    return Ending(phase=Phase.FAILED, reason="Error", message=f"{message}; see `kubectl yarn logs {allocation.name}`")
 
 
 def after_fault(allocation: DeviceAllocation, fault: str, retries: int) -> Ending:

@@ -25,9 +25,9 @@ class Reading(Model):
 async def read_devices(node: Context) -> list[Reading]:
     plugins = node.inventory.plugins
     usages = dict(zip(plugins, await asyncio.gather(*(each.usage() for each in plugins)), strict=True))
-    holders, readings = node.allocator.holders(node.cluster), []
-    for ref, device in node.inventory.devices().items():
-        plugin, holder = node.inventory.plugin_for(ref.resource), holders[ref]
+    readings = []
+    for ref, device, holder in node.allocator.survey(node.cluster):
+        plugin = node.inventory.plugin_for(ref.resource)
         usage = (usages[plugin] if plugin else {}).get(ref.id, DeviceUsage())
         owner = holder.owner if holder else None
         readings.append(

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from yarn_operator.support.errors import UserError
@@ -16,7 +16,8 @@ def _quoted(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
 
 
-def unit(command: str, flags: Sequence[str], env: Mapping[str, str] = os.environ) -> str:
+def unit(command: str, flags: Sequence[str]) -> str:
+    env = os.environ
     words = [sys.executable, "-P", "-m", "yarn_operator", command, *flags]
     variables = "".join(f"Environment={_quoted(f'{name}={env[name]}')}\n" for name in PASSED_ON if env.get(name))
     return f"""[Unit]
