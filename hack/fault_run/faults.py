@@ -16,7 +16,7 @@ from fault_run.history import DOCKER_ERROR, FAIL_GPU, Fault, History
 from fault_run.load import API, Load
 from fault_run.proxy import Proxy, Trouble
 from fault_run.recorder import Recorder
-from fault_run.rig import LEADER_SECONDS, NODES, SILENT_SECONDS, Agent, Member, Rig, process_of, write_profile
+from fault_run.rig import LEADER_SECONDS, NODES, SILENT_SECONDS, Agent, Member, Rig, write_profile
 from fault_run.waiting import Stuck, until
 from yarn_operator.embedded.child import Child
 
@@ -31,7 +31,7 @@ API_TROUBLES |= {"answer {} with 429": Trouble.REFUSE_429, "answer {} with 500":
 
 @contextmanager
 def paused(child: Child) -> Iterator[None]:
-    (process := process_of(child)).send_signal(signal.SIGSTOP)
+    (process := child.process).send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
@@ -39,8 +39,8 @@ def paused(child: Child) -> Iterator[None]:
 
 
 async def kill(child: Child) -> None:
-    (process := process_of(child)).kill()
-    await until(f"a new {child.name}", lambda: process_of(child) is not process)
+    (process := child.process).kill()
+    await until(f"a new {child.name}", lambda: child.process is not process)
 
 
 async def trouble_for(proxy: Proxy, trouble: Trouble, seconds: float) -> None:

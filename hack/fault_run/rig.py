@@ -36,10 +36,6 @@ def docker_socket() -> str:
     return os.environ["DOCKER_HOST"].removeprefix("unix://")
 
 
-def process_of(child: Child) -> subprocess.Popen[bytes]:
-    return child._process
-
-
 @dataclass
 class Member:
     child: Child
@@ -90,7 +86,7 @@ class Rig:
 
     def _supervise(self, child: Child) -> Child:
         self._stack.callback(child.stop)
-        self._stack.callback(lambda: process_of(child).send_signal(signal.SIGKILL))
+        self._stack.callback(lambda: child.process.send_signal(signal.SIGKILL))
         self._stack.callback(asyncio.create_task(child.keep_alive()).cancel)
         return child
 
@@ -124,7 +120,7 @@ class Rig:
                 subprocess.run(["docker", "rm", "--force", *containers], capture_output=True)
 
     def leader(self) -> Member | None:
-        alive = (each for each in self.operators if process_of(each.child).poll() is None)
+        alive = (each for each in self.operators if each.child.process.poll() is None)
         return next((each for each in alive if "INFO Leading" in each.child.output()), None)
 
     async def ask(self, method: str, path: str, body: Json | None = None) -> Json | None:

@@ -30,7 +30,7 @@ class Child:
         self._command = command
         self._env = {**os.environ, **(env or {})}
         self._log_start = 0
-        self._process = self._spawn()
+        self.process = self._spawn()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         self.log_file.parent.mkdir(mode=0o700, exist_ok=True)
@@ -47,8 +47,8 @@ class Child:
             )
 
     def check(self) -> None:
-        if self._process.poll() is not None:
-            raise UserError(f"{self.name} exited with code {self._process.returncode}{self._last_words()}")
+        if self.process.poll() is not None:
+            raise UserError(f"{self.name} exited with code {self.process.returncode}{self._last_words()}")
 
     def output(self) -> str:
         """What it has logged since it was last started."""
@@ -73,7 +73,7 @@ class Child:
                 self.check()
             except UserError as error:
                 log.warning("%s\nStarting it again.", error)
-                self._process = self._spawn()
+                self.process = self._spawn()
             self._trim_log()
 
     def _trim_log(self) -> None:
@@ -83,9 +83,9 @@ class Child:
             self._log_start = 0
 
     def stop(self) -> None:
-        self._process.terminate()
+        self.process.terminate()
         try:
-            self._process.wait(STOP_SECONDS)
+            self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+            self.process.kill()
+            self.process.wait()
