@@ -110,7 +110,6 @@ class Allocator:
             await self._runtimes.refresh()
         for resource, count in counts.items():
             self._available(allocation, resource, count, owner.cluster)
-        self._ledger.put(claim)
         try:
             # One lock at a time, so that a plugin that hangs holds up no other plugin's devices.
             for resource, count in counts.items():
@@ -129,11 +128,8 @@ class Allocator:
     ) -> list[Device]:
         """Leave, where enough remain, the devices that choosier allocations bound here have yet to pick from."""
         for other in self._allocations:
-            if (
-                other.uid != allocation.uid
-                and other.status.phase is Phase.SCHEDULED
-                and not self._ledger.get(other.uid)
-            ):
+            has_picked = (claim := self._ledger.get(other.uid)) and resource in claim.devices
+            if other.uid != allocation.uid and other.status.phase is Phase.SCHEDULED and not has_picked:
                 demands = for_resource(other.spec.device_attributes, resource)
                 wanted = [each for each in available if demands and device_passes(demands, each.attributes)]
                 rest = [each for each in available if each not in wanted[: other.amounts.get(resource, 0)]]

@@ -88,7 +88,8 @@ class Ledger:
             self.put(claim.but(**changes))
 
     def drop(self, uid: str) -> None:
-        self._save({key: claim for key, claim in self._claims.items() if key != uid})
+        if uid in self._claims:
+            self._save({key: claim for key, claim in self._claims.items() if key != uid})
 
     def catch_up(self) -> None:
         if self._claims and not self.problem and not os.access(self._file, os.F_OK):

@@ -30,9 +30,11 @@ def _error(name: str) -> Exception:
 
 
 def _with_faults(name: str, answer: Callable[..., Any]) -> Callable[..., Any]:
+    function = re.sub(r"_v[0-9]+$", "", name)
+
     @functools.wraps(answer)
     def call(self: "SimulatedNvml", *arguments: Any) -> Any:
-        self.inject_faults(re.sub(r"_v[0-9]+$", "", name), arguments)
+        self.inject_faults(function, arguments)
         return answer(self, *arguments)
 
     return call
@@ -145,9 +147,10 @@ class SimulatedNvml:
     # Links
 
     def _links_of(self, handle: Any) -> list[tuple[Gpu, str]]:
-        driver, gpu = self._driver, self._gpu(handle)
-        row = driver.links[driver.gpus.index(gpu)] if driver.links else ["SYS"] * len(driver.gpus)
-        return [(other, link) for other, link in zip(driver.gpus, row, strict=True) if other != gpu]
+        driver, uuid = self._driver, self._gpu(handle).uuid
+        uuids = [each.uuid for each in driver.gpus]
+        row = driver.links[uuids.index(uuid)] if driver.links else ["SYS"] * len(uuids)
+        return [(other, link) for other, link in zip(driver.gpus, row, strict=True) if other.uuid != uuid]
 
     def _far_end(self, handle: Any, link: int) -> Gpu | None:
         """None is a switch, which is how several GPUs come to have the same NVLinks to each other."""

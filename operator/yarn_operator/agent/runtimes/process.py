@@ -27,6 +27,7 @@ from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.quantity import Amounts
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.support.state_folder import VersionedFile, write_private
+from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ class ProcessRuntime:
         self._runc = [_find_tool() or "runc", "--root", str(RUNC_ROOT)]
         self._cleaned_up: set[str] = set()
         self._damaged: set[Path] = set()
+        self._added = asyncio.Event()
 
     def _bundles(self, uid: str = "*") -> list[Path]:
         return sorted(record.parent for record in self._folder.glob(f"yarn-{uid}-*/record.json"))
@@ -106,6 +108,7 @@ class ProcessRuntime:
                     bundle.mkdir(mode=0o700, parents=True, exist_ok=True)
                     for name in ("output", "pid", "record.json"):
                         (bundle / name).touch()
+                    self._added.set()
 
     async def _is_live(self, bundle: Path) -> bool:
         if _is_supervised(bundle):
@@ -176,7 +179,7 @@ class ProcessRuntime:
             was_live = live
             for bundle in self._bundles():
                 trim(bundle / "output", self._max_log_bytes)
-            await asyncio.sleep(WATCH_SECONDS)
+            await until_set(self._added, WATCH_SECONDS if live else None)
 
     def logs(self, workload: Workload, follow: bool, tail: int | None) -> Output:
         bundle = self._folder / workload.id
@@ -219,6 +222,7 @@ class ProcessRuntime:
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
+        self._added.set()
         while not (bundle / "started").exists():
             if not _is_supervised(bundle) and not (bundle / "started").exists():
                 last_words = (bundle / "output").read_text(errors="replace").strip().rpartition("\n")[2]
