@@ -101,7 +101,7 @@ def test_prepared_claim_1(tmp_path):
 
 def test_kept_log_1(tmp_path):
     class NoAllocations:
-        async def find(self, _):
+        async def find(self, *_):
             return None
 
     (folder := tmp_path / OWNER.uid).mkdir()

@@ -259,15 +259,14 @@ class Job:
         self._drop_launch()
         owners = [each.owner for each in (self._claim, *workloads) if each and each.owner]
         await node.identify_cluster()
-        found = await node.api.find(DeviceAllocation.path(owners[0].namespace, owners[0].name))
-        still_exists = found is not None and found["metadata"]["uid"] == self._uid
-        if found and still_exists and found.get("status", {}).get("nodeName") == node.node_name:
+        found = await node.api.find(owners[0].path, self._uid)
+        if found and found.get("status", {}).get("nodeName") == node.node_name:
             node.allocations.doubt()
             return RETRY_SECONDS
         if self._was_bound_here or any(owner.cluster == node.cluster for owner in owners):
             for workload in workloads:
-                await (self._retire if still_exists else node.runtimes.remove)(workload)
-            if not still_exists:
+                await (self._retire if found else node.runtimes.remove)(workload)
+            if not found:
                 node.kept_logs.drop(self._uid)
         elif any(workload.live for workload in workloads) or (self._claim and self._claim.is_hold):
             return None  # unknown_work.py reports it

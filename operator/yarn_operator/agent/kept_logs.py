@@ -8,7 +8,6 @@ from pathlib import Path
 from yarn_operator.agent.ledger import Owner
 from yarn_operator.agent.runtimes.base import EngineAway, Output
 from yarn_operator.agent.runtimes.docker import talking
-from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.kube.client import Api
 from yarn_operator.support.state_folder import VersionedFile, read_versioned, write_private
 
@@ -49,7 +48,6 @@ class KeptLogs:
     async def sweep(self, api: Api, cluster: str) -> None:
         """An allocation that has moved on is not in our watch, so we ask after it."""
         for file in list(self._folder.glob("*/record.json")):
-            if (record := read_versioned(_Record, file)) and record.owner.cluster == cluster:
-                found = await api.find(DeviceAllocation.path(record.owner.namespace, record.owner.name))
-                if found is None or found["metadata"]["uid"] != record.owner.uid:
-                    self.drop(record.owner.uid)
+            owner = record.owner if (record := read_versioned(_Record, file)) else None
+            if owner and owner.cluster == cluster and not await api.find(owner.path, owner.uid):
+                self.drop(owner.uid)

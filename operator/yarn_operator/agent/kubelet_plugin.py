@@ -128,8 +128,7 @@ class KubeletPlugin:
             if (record := self._pods.get(uid)) and not record.released:
                 await self._keep_current(record)
                 return record
-            found = await self._node.api.find(ResourceClaim.path(namespace, name))
-            if not found or found["metadata"]["uid"] != uid:
+            if not (found := await self._node.api.find(ResourceClaim.path(namespace, name), uid)):
                 raise NotOurs(f"the claim {name} has been deleted")
             claim = ResourceClaim.model_validate(found)
             specs = await self._specs(record := self._entitlement(claim))
@@ -189,8 +188,8 @@ class KubeletPlugin:
                     log.warning("Cannot renew the CDI file of the claim %s: %s", record.claim, error)
             if uid in self._from_last_run:
                 # The kubelet may have given up on telling us while we were down.
-                found = await self._node.api.find(ResourceClaim.path(record.owner.namespace, record.claim))
-                if (found is None or found["metadata"]["uid"] != uid) and record.owner.cluster == self._node.cluster:
+                found = await self._node.api.find(ResourceClaim.path(record.owner.namespace, record.claim), uid)
+                if not found and record.owner.cluster == self._node.cluster:
                     async with self._preparing:
                         self._pods.release(uid)
                 self._from_last_run.remove(uid)

@@ -32,6 +32,10 @@ class Owner(Model):
             cluster=cluster, namespace=meta.namespace, name=meta.name, uid=meta.uid, attempt=allocation.status.attempt
         )
 
+    @property
+    def path(self) -> str:
+        return DeviceAllocation.path(self.namespace, self.name)
+
 
 class Ending(Model):
     """How an attempt ends. Pending means that it is requeued."""

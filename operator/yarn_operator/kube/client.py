@@ -76,13 +76,15 @@ class Api:
             raise ApiError(response.status, f"{method} {path}: {answer.get('message', response.reason)}")
         return answer
 
-    async def find(self, path: str) -> Json | None:
+    async def find(self, path: str, uid: str | None = None) -> Json | None:
+        """Given a UID, a later object of the same name is not found."""
         try:
-            return await self.request("GET", path)
+            found = await self.request("GET", path)
         except ApiError as error:
             if error.status == NOT_FOUND:
                 return None
             raise
+        return found if uid is None or found["metadata"]["uid"] == uid else None
 
     async def lasting_token(self, namespace: str, account: str) -> str:
         """It ends when its ServiceAccount is deleted."""
