@@ -154,6 +154,24 @@ def test_a_pods_allocation_is_found_by_the_pods_name(program):
     assert "use `kubectl logs trainer`" in program.run("logs -n ann trainer").stderr
 
 
+def test_a_warning_from_kubectl_does_not_hide_the_servers_reason(program):
+    write_script(program.folder / "kubectl", f"echo 'Warning: this kind of token is old' >&2\n{KUBECTL}")
+    program.env["MISSING"] = "job"
+    assert program.run("why -n ann job").stderr == "error: there is no allocation job in the namespace ann\n"
+
+
+def test_flags_and_apps_go_by_what_the_queue_granted(program):
+    metadata = {"name": "hold", "namespace": "ann", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    status = {"phase": "Allocated", "nodeName": "n1", "grant": {"resources": {"memory": "2Gi"}}}
+    spec = {"resources": {"memory": "1Gi"}}
+    hold = {"kind": "DeviceAllocation", "metadata": metadata, "spec": spec, "status": status}
+    no_applications = """case "$*" in */yarnapplications) echo '{"items": []}'; exit; esac"""
+    write_script(program.folder / "kubectl", f"{no_applications}\n{KUBECTL}")
+    program.answer(**hold, items=[hold])
+    assert f"--memory={2 * 2**30}" in program.run("flags -n ann hold").stdout
+    assert "2Gi memory" in program.run("apps -n ann").stdout
+
+
 def test_why_says_when_no_operator_answers(program):
     program.answer(metadata={"name": "job"})
     done = program.run("why -n ann job", before="from yarn_operator.kubectl import why; why.ANSWER_SECONDS = 0.1")

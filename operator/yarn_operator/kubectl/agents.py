@@ -10,6 +10,7 @@ import aiohttp
 
 from yarn_operator.kubectl.output import Json
 from yarn_operator.kubectl.tickets import Target
+from yarn_operator.support.addresses import with_port
 from yarn_operator.support.errors import UserError
 
 CONNECT_SECONDS = 10
@@ -27,8 +28,7 @@ class StreamError(UserError):
 
 
 def _address(endpoint: Json) -> str:
-    host = endpoint["address"]
-    return f"[{host}]:{endpoint['port']}" if ":" in host else f"{host}:{endpoint['port']}"
+    return with_port(endpoint["address"], endpoint["port"])
 
 
 def _pin(endpoint: Json) -> aiohttp.Fingerprint:

@@ -5,7 +5,6 @@ import re
 from yarn_operator.kubectl.output import Json
 from yarn_operator.support.errors import UserError
 
-GPU = "nvidia.com/gpu"
 GIB = 2**30
 _SCALES = {
     **{f"{letter}i": 1024.0**power for power, letter in enumerate("KMGTPE", 1)},
@@ -32,6 +31,13 @@ def devices(amounts: Json) -> list[str]:
 def summary(amounts: Json) -> str:
     """The devices or, where there are none, cpu and memory."""
     return ", ".join(f"{show(name, amounts[name])} {name}" for name in devices(amounts) or sorted(amounts))
+
+
+def load(device: Json) -> tuple[str, str]:
+    """Its utilisation and its memory, each empty where it is not known."""
+    percent, used, total = (device.get(key) for key in ("utilization", "memoryUsed", "memoryTotal"))
+    memory = "" if used is None or not total else f"{used / GIB:.0f}/{total / GIB:.0f}Gi"
+    return "" if percent is None else f"{percent:.0f}%", memory
 
 
 def seconds(duration: str) -> int:

@@ -4,11 +4,11 @@ import time
 from contextlib import closing
 
 from yarn_operator.kubectl.agents import StreamError
+from yarn_operator.kubectl.allocations import headline
 from yarn_operator.kubectl.cluster import RETRY_SECONDS, Cluster, KubectlError, path
 from yarn_operator.kubectl.output import Json, say
 from yarn_operator.kubectl.terminal import Terminal
 from yarn_operator.kubectl.tickets import target_on
-from yarn_operator.kubectl.why import headline
 
 FINISHED = ("Succeeded", "Failed")
 

@@ -28,9 +28,10 @@ SWITCHES = ("--insecure-skip-tls-verify", "--disable-compression", "--match-serv
 class KubectlError(UserError):
     def __init__(self, stderr: str) -> None:
         text = "\n".join(line for line in stderr.splitlines() if not re.match(r"[IWE]\d{4} ", line))
-        prefix = re.match(r"Error from server(?: \((\w+)\))?: |error: ", text)
+        # The server's warnings, and whatever a credential plugin prints, come first.
+        prefix = re.search(r"^(?:Error from server(?: \((\w+)\))?|error): ", text, re.MULTILINE)
         self.reason = prefix[1] if prefix else None
-        super().__init__(text[prefix.end() if prefix else 0 :] or "kubectl failed")
+        super().__init__((text.replace(prefix[0], "", 1) if prefix else text) or "kubectl failed")
 
 
 def path(plural: str, namespace: str = "", name: str | None = None, api: str = API_VERSION) -> str:

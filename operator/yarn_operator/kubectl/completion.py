@@ -40,8 +40,6 @@ def candidates(commands: dict[str, Any], before: list[str], word: str) -> list[s
         return [*options, "--help", *VALUE_FLAGS, *SWITCHES]
     given = [each for last, each in pairwise(words) if not each.startswith("-") and last not in with_value]
     arguments = [each.metavar for each in parameters if each.param_type_name == "argument"]
-    return _values(cluster, arguments[min(len(given), len(arguments) - 1)]) if _has_room(arguments, given) else []
-
-
-def _has_room(arguments: list[str], given: list[str]) -> bool:
-    return len(given) < len(arguments) or any("..." in each for each in arguments)
+    if len(given) < len(arguments):
+        return _values(cluster, arguments[len(given)])
+    return _values(cluster, arguments[-1]) if arguments and "..." in arguments[-1] else []

@@ -4,8 +4,8 @@ import shlex
 
 import typer
 
+from yarn_operator.kubectl.allocations import find_allocation, granted
 from yarn_operator.kubectl.amounts import number
-from yarn_operator.kubectl.cluster import Cluster, path
 from yarn_operator.kubectl.options import Allocation
 from yarn_operator.kubectl.output import Json, say
 from yarn_operator.support.errors import UserError
@@ -41,14 +41,13 @@ def docker_flags(spec: Json, resources: Json) -> list[str]:
 
 def flags(context: typer.Context, name: Allocation) -> None:
     """Print a hold's flags for `docker run`."""
-    cluster: Cluster = context.obj
-    hold = cluster.get(path("deviceallocations", cluster.namespace, name))
+    hold = find_allocation(context.obj, name)
     spec, status = hold["spec"], hold.get("status", {})
     if "container" in spec or spec.get("runtime") == "pod":
         raise UserError(f"{name} is not a hold: its devices are for its own container")
     if (phase := status.get("phase", "Pending")) != "Allocated":
         raise UserError(f"{name} is {phase}, so it holds no devices: see `kubectl yarn why {name}`")
-    words = docker_flags(status.get("runtimeSpec", {}), spec["resources"])
+    words = docker_flags(status.get("runtimeSpec", {}), granted(hold))
     if shlex.join(words) != " ".join(words):
         say(f'Some flags are quoted, so use them as: eval "docker run $(kubectl yarn flags {name}) IMAGE"')
     say(f"These work on {status['nodeName']}.")

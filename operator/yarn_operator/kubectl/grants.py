@@ -1,10 +1,17 @@
-"""Writes the roles and bindings of hosts and people."""
+"""What giving access to a host and to a person have in common."""
+
+import re
 
 from yarn_operator.kubectl.cluster import Cluster, manifest
-from yarn_operator.kubectl.output import Json
+from yarn_operator.kubectl.output import Json, say
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
 RBAC = f"{RBAC_GROUP}/v1"
+
+
+def warn_of_loopback(server: str) -> None:
+    if re.match(r"https://(127\.|localhost\b|\[::1])", server):
+        say(f"Warning: only this host can reach {server}. For others, start `yarn-operator up` with --address.")
 
 
 def owned_by(owner: Json) -> Json:

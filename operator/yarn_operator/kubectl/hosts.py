@@ -11,17 +11,12 @@ import typer
 
 from yarn_operator.kubectl.amounts import seconds
 from yarn_operator.kubectl.cluster import Cluster, manifest, path
-from yarn_operator.kubectl.grants import allow_on
+from yarn_operator.kubectl.grants import allow_on, warn_of_loopback
 from yarn_operator.kubectl.output import Json, say, seconds_since
 from yarn_operator.support.errors import UserError
 
 LEASES_NAMESPACE = "yarn-system"
 MAX_INVITATION_DAYS = 30
-
-
-def warn_of_loopback(server: str) -> None:
-    if re.match(r"https://(127\.|localhost\b|\[::1])", server):
-        say(f"Warning: only this host can reach {server}. For others, start `yarn-operator up` with --address.")
 
 
 def _agent_is_alive(cluster: Cluster, node: str) -> bool:

@@ -6,15 +6,11 @@ from typing import Annotated
 
 import typer
 
+from yarn_operator.kubectl.allocations import granted
 from yarn_operator.kubectl.amounts import devices, show, summary
 from yarn_operator.kubectl.cluster import Cluster, path
 from yarn_operator.kubectl.options import Output
-from yarn_operator.kubectl.output import Json, age, condition, print_list
-
-
-def node_state(node: Json) -> str:
-    state = node.get("status", {}).get("state", "New")
-    return f"{state},Cordoned" if node.get("spec", {}).get("unschedulable") else str(state)
+from yarn_operator.kubectl.output import Json, age, condition, node_state, print_list
 
 
 def _node_row(node: Json) -> Json:
@@ -100,7 +96,7 @@ def _app_row(item: Json, members: list[Json]) -> Json:
     if "template" in spec:  # its finished members may be gone
         succeeded, failed = status.get("succeeded", 0), status.get("failed", 0)
     if item["kind"] == "DeviceAllocation":
-        kind, state, used = "allocation", phases[0], spec["resources"] if running else {}
+        kind, state, used = "allocation", phases[0], granted(item) if running else {}
     else:
         kind = "gang" if spec.get("minMembers", 1) > 1 else "sweep" if "template" in spec else "application"
         ends = [each for each in ("Failed", "Complete") if condition(item, each).get("status") == "True"]

@@ -63,8 +63,13 @@ def seconds_since(timestamp: str) -> float:
 
 def age(item: Json) -> str:
     seconds = max(0, int(seconds_since(item["metadata"]["creationTimestamp"])))
-    unit, size = next(each for each in (("d", 86400), ("h", 3600), ("m", 60), ("", 0)) if seconds >= 2 * each[1])
-    return f"{seconds // size}{unit}" if size else f"{seconds}s"
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    return next((f"{seconds // size}{unit}" for unit, size in units if seconds >= 2 * size), f"{seconds}s")
+
+
+def node_state(node: Json) -> str:
+    state = node.get("status", {}).get("state", "New")
+    return f"{state},Cordoned" if node.get("spec", {}).get("unschedulable") else str(state)
 
 
 def condition(item: Json, kind: str) -> Json:

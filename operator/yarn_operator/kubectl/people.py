@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from yarn_operator.kubectl.cluster import GROUP, Cluster, manifest, path
-from yarn_operator.kubectl.grants import RBAC, bind, owned_by
-from yarn_operator.kubectl.hosts import warn_of_loopback
+from yarn_operator.kubectl.grants import RBAC, bind, owned_by, warn_of_loopback
 from yarn_operator.kubectl.output import Json, plain, say
 from yarn_operator.support.errors import UserError
 

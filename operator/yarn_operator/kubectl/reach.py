@@ -1,16 +1,15 @@
 """logs, exec and port-forward."""
 
-import os
 import re
 from typing import Annotated
 
 import typer
 
+from yarn_operator.kubectl.allocations import find_allocation, headline, pod_of
 from yarn_operator.kubectl.cluster import Cluster
-from yarn_operator.kubectl.options import Allocation, Stdin, Tty
-from yarn_operator.kubectl.output import say
+from yarn_operator.kubectl.options import Allocation, Stdin, Tty, usable_tty
 from yarn_operator.kubectl.tickets import Target, target_on
-from yarn_operator.kubectl.why import find_allocation, headline, pod_of
+from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import UserError
 
 
@@ -28,14 +27,6 @@ def _locate(cluster: Cluster, name: str, command: str, previous: bool = False) -
     if "containerID" not in status or (command != "logs" and status["phase"] != "Running"):
         raise UserError(headline(name, status))
     return target_on(cluster, name, status["nodeName"])
-
-
-def usable_tty(stdin: bool, tty: bool) -> bool:
-    """As in kubectl: piped input would be echoed by a terminal, and its end would go unnoticed."""
-    if stdin and tty and not os.isatty(0):
-        say("Going on without a terminal, as stdin is not one.")
-        return False
-    return tty
 
 
 def logs(
@@ -79,7 +70,7 @@ def port_forward(
     context: typer.Context,
     name: Allocation,
     ports: Annotated[list[str], typer.Argument(metavar="[LOCAL:]PORT...", help="With :PORT, a free one is picked.")],
-    address: Annotated[str, typer.Option(metavar="IP", help="The local address to listen on.")] = "127.0.0.1",
+    address: Annotated[str, typer.Option(metavar="IP", help="The local address to listen on.")] = LOOPBACK,
 ) -> None:
     """Forward local ports to a container."""
     import asyncio

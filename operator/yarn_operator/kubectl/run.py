@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from yarn_operator.kubectl.amounts import GPU, seconds
+from yarn_operator.kubectl.amounts import seconds
 from yarn_operator.kubectl.cluster import Cluster, manifest, path
-from yarn_operator.kubectl.options import Stdin, Tty
+from yarn_operator.kubectl.options import Stdin, Tty, usable_tty
 from yarn_operator.kubectl.output import Json, print_document
-from yarn_operator.kubectl.reach import usable_tty
 from yarn_operator.support.errors import UserError
 
+GPU = "nvidia.com/gpu"
 # If this process is killed, the operator does what --rm promised. It is long enough to read the output first.
 CLEAN_UP_SECONDS = 600
 

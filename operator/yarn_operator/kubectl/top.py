@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from yarn_operator.kubectl.amounts import GIB
+from yarn_operator.kubectl.amounts import load
 from yarn_operator.kubectl.cluster import Cluster, path
-from yarn_operator.kubectl.listing import node_state
 from yarn_operator.kubectl.options import Output
-from yarn_operator.kubectl.output import Json, print_list
+from yarn_operator.kubectl.output import Json, node_state, print_list
 
 REFRESH_SECONDS = 2
 
@@ -41,13 +40,6 @@ def survey(cluster: Cluster) -> list[Json]:
         return list(map(_node, nodes, answers))
 
     return asyncio.run(ask_all(cluster.items(path("yarnnodes"))))
-
-
-def load(device: Json) -> tuple[str, str]:
-    """Its utilisation and its memory, each empty where it is not known."""
-    percent, used, total = (device.get(key) for key in ("utilization", "memoryUsed", "memoryTotal"))
-    memory = "" if used is None or not total else f"{used / GIB:.0f}/{total / GIB:.0f}Gi"
-    return "" if percent is None else f"{percent:.0f}%", memory
 
 
 def _row(node: Json, device: Json) -> Json:
