@@ -44,6 +44,12 @@ def shared_devices(history: History) -> Iterator[str]:
             busy_until, holder = max((busy_until, holder), (end, user))
 
 
+def wrong_counts(history: History) -> Iterator[str]:
+    for it in history.containers.values():
+        if it.job and it.devices is not None and (got := len(it.devices)) != (asked := history.jobs[it.job].gpus):
+            yield f"attempt {it.attempt} of {it.job} got {got} GPUs, and asked for {asked}"
+
+
 def stops(history: History, causes: Causes) -> Iterator[tuple[str, str | None]]:
     """Each container that Docker was told to stop, with the cause if there is one."""
     for container in history.containers.values():
@@ -101,6 +107,7 @@ def violations(history: History) -> list[str]:
     verdicts = {
         "gap": gaps(history),
         "shared device": shared_devices(history),
+        "device count": wrong_counts(history),
         "restart": needless_restarts(history, causes),
         "ending": bad_endings(history, causes),
         "leak": leaks(history.remains),

@@ -36,7 +36,8 @@ class Story:
     def start(self, job, device="gpu0", node="n1"):
         self.write(job, phase="Scheduled", nodeName=node)
         key, attempt = f"c{len(self.history.containers)}", self.last(job).status["attempt"]
-        self.history.containers[key] = Container(job, attempt, [device], [("create", self.now), ("start", self.tick())])
+        devices = [device, *(f"{key}'s extra {i}" for i in range(1, self.history.jobs[job].gpus))]
+        self.history.containers[key] = Container(job, attempt, devices, [("create", self.now), ("start", self.tick())])
         self.write(job, phase="Running", containerID=key)
 
     def run(self, job, device="gpu0", node="n1", **terms):
@@ -103,6 +104,12 @@ def test_a_device_may_change_hands_but_not_be_shared(finished):
     finished.succeed("second")
     expected = [f"shared device: gpu0 was in c1 (second) when {each} started" for each in ("c3 (third)", "c4 (fourth)")]
     assert finished.found() == expected
+
+
+@pytest.mark.parametrize("devices", [[], ["gpu0", "gpu1"]])
+def test_a_container_gets_as_many_gpus_as_it_asked_for(finished, devices):
+    finished.history.containers["c0"].devices = devices
+    assert finished.found() == [f"device count: attempt 1 of job got {len(devices)} GPUs, and asked for 1"]
 
 
 @pytest.mark.parametrize("in_time", [True, False])
