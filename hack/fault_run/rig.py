@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import ssl
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from fault_run.history import Json
 from fault_run.proxy import Proxy
 from yarn_operator.embedded.child import Child
-from yarn_operator.embedded.control_plane import control_plane
+from yarn_operator.embedded.control_plane import control_plane, etcdctl_flags
 from yarn_operator.embedded.programs import kubernetes_programs
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, ApiError, write_kubeconfig
 from yarn_operator.support.addresses import LOOPBACK
@@ -70,15 +69,13 @@ class Rig:
             subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "tmpfs", state], check=True)
             self._stack.callback(subprocess.check_call, ["umount", str(state)])
         self._stack.callback(self._remove_containers)
-        programs, pki = await kubernetes_programs(), self._folder / "pki"
+        programs = await kubernetes_programs()
         self._plane = await self._stack.enter_async_context(control_plane(programs, self._folder, "yarn-system"))
         self.etcd, self.api_server, collector = self._plane.children
         collector.stop()  # nothing here has an owner, and it would list everything after each restart
         for child in (self.etcd, self.api_server):
             self._supervise(child)
-        url = f"https://{LOOPBACK}:{self._plane.listener.etcd_port}"
-        self.etcdctl = [str(programs / "etcdctl"), f"--endpoints={url}", f"--cacert={pki}/etcd-ca.crt"]
-        self.etcdctl += [f"--cert={pki}/apiserver-etcd.crt", f"--key={pki}/apiserver-etcd.key"]
+        self.etcdctl = [str(programs / "etcdctl"), *etcdctl_flags(self._folder, self._plane.listener)]
         times = [f"--leader-seconds={LEADER_SECONDS}", f"--silent-seconds={SILENT_SECONDS}"]
         command = ["operator", *times, f"--lost-seconds={LOST_SECONDS}"]
         self.operators = [await self._member(f"operator-{i}", "yarn-system/yarn-operator", command, {}) for i in (1, 2)]
@@ -86,7 +83,7 @@ class Rig:
 
     def _supervise(self, child: Child) -> Child:
         self._stack.callback(child.stop)
-        self._stack.callback(lambda: child.process.send_signal(signal.SIGKILL))
+        self._stack.callback(lambda: child.process.kill())
         self._stack.callback(asyncio.create_task(child.keep_alive()).cancel)
         return child
 

@@ -90,6 +90,9 @@ def test_each_built_in_profile_has_devices(file):
     [
         (["up", "--simulate", "dgx1"], "did you mean dgx-1?"),
         (["up", "--config", "absent.yaml"], "cannot read absent.yaml"),
+        (["agent", "--simulate", "dgx1"], "did you mean dgx-1?"),
+        (["agent", "--print-unit", "--simulate", "dgx1"], "did you mean dgx-1?"),
+        (["agent", "--print-unit", "--config", "absent.yaml"], "cannot read absent.yaml"),
         (["agent", "--node-name", "GPU_1"], "cannot name a node"),
         (["operator"], "set KUBECONFIG"),
     ],

@@ -8,9 +8,8 @@ import shutil
 import sys
 import tempfile
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -55,25 +54,26 @@ def _read_config(file: Path | None) -> "AgentConfig":
 
 def _host(profile: str | None, state_dir: Path, root: Path = Path("/")) -> "Host":
     from yarn_operator.agent.host import RealHost
-    from yarn_operator.simulation.host import SimulatedHost
 
     if profile is None:
         return RealHost(root)
+    from yarn_operator.simulation.host import SimulatedHost
+
     host = SimulatedHost(profile, state_dir / "host")
     host.follow_file()
     return host
 
 
-def _checked(config: Path | None, simulate: str | None) -> str | Path | None:
-    """A mistake in these should not wait for a download, a control plane or a service. Returns the profile."""
+def _hardware_flags(config: Path | None, simulate: str | None) -> list[str]:
+    """For an agent in another process. A mistake in its files should not wait for a download or a service."""
     from yarn_operator.simulation.profile import Profile, find_profile
     from yarn_operator.support.settings_file import read_settings
 
     _read_config(config)
-    if simulate:
-        read_settings(Profile, file := find_profile(simulate))
-        return file if file == Path(simulate).absolute() else simulate
-    return None
+    if not simulate:
+        return as_flags(config=config)
+    read_settings(Profile, file := find_profile(simulate))
+    return as_flags(simulate=file if file == Path(simulate).absolute() else simulate, config=config)
 
 
 def _as_service(command: str, flags: list[str], install: bool) -> None:
@@ -100,20 +100,19 @@ def up(
     install: Install = False,
 ) -> None:
     """Run a control plane, the operator and an agent on this host, and write DIR/kubeconfig."""
-    from yarn_operator.embedded.up import Setup, up
-
     folder, name = state_dir_or_default(state_dir, "up"), node_name_or_host(node_name)
-    hardware = as_flags(simulate=_checked(config, simulate), config=config)
+    hardware = _hardware_flags(config, simulate)
     if print_unit or install:
         flags = as_flags(state_dir=folder, node_name=name, address=address, port=port, metrics_port=metrics_port)
         flags += as_flags(agent_port=agent_port, agent_metrics_port=agent_metrics_port)
         _as_service("up", flags + hardware, install)
         return
+    from yarn_operator.embedded.up import Setup, up
+
     agent_flags = hardware + as_flags(state_dir=folder / "agent", port=agent_port, metrics_port=agent_metrics_port)
+    setup = Setup(folder, DEFAULT_NAMESPACE, name, address, port, as_flags(metrics_port=metrics_port), agent_flags)
     with sole_use(folder):
-        asyncio.run(
-            up(Setup(folder, DEFAULT_NAMESPACE, name, address, port, as_flags(metrics_port=metrics_port), agent_flags))
-        )
+        asyncio.run(up(setup))
 
 
 @app.command()
@@ -159,35 +158,27 @@ def agent(
 ) -> None:
     """Register this host as a YarnNode, and run what is bound to it."""
     from yarn_operator.agent import join as joining
-    from yarn_operator.agent.host_files import HostFiles
-    from yarn_operator.agent.main import Setup, run_agent
 
     invitation = joining.read_invitation(join) if join is not None else None
     if invitation and node_name not in (None, invitation.node):
         raise UserError(f"this invitation is for the node {invitation.node}: leave out --node-name")
-    name, profile = node_name_or_host(invitation.node if invitation else node_name), _checked(config, simulate)
+    name = node_name_or_host(invitation.node if invitation else node_name)
     folder, root = state_dir_or_default(state_dir, f"agents/{name}"), (host_root or Path("/")).resolve()
     joined = folder / "kubeconfig"
     if invitation:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         asyncio.run(joining.join(invitation, joined))
     if print_unit or install:
-        flags = as_flags(node_name=name, state_dir=folder, namespace=namespace, simulate=profile, config=config)
+        flags = as_flags(node_name=name, state_dir=folder, namespace=namespace) + _hardware_flags(config, simulate)
         flags += as_flags(address=address, port=port, metrics_port=metrics_port, host_root=host_root)
         _as_service("agent", flags, install)
         return
+    from yarn_operator.agent.host_files import HostFiles
+    from yarn_operator.agent.main import Setup, run_agent
+
     with sole_use(folder):
-        setup = Setup(
-            name,
-            namespace,
-            _read_config(config),
-            _host(simulate, folder, root),
-            HostFiles(root),
-            folder,
-            address,
-            port,
-            metrics_port,
-        )
+        settings, host = _read_config(config), _host(simulate, folder, root)
+        setup = Setup(name, namespace, settings, host, HostFiles(root), folder, address, port, metrics_port)
         asyncio.run(run_agent(setup, joined if joined.exists() else None))
 
 
@@ -207,22 +198,15 @@ def restore(file: Annotated[Path, typer.Argument(help="What `backup` wrote.")], 
 
     with sole_use(folder := state_dir_or_default(state_dir, "up")):
         replaced = asyncio.run(backups.restore(file, folder, DEFAULT_NAMESPACE))
-    print(
-        f"Restored into {folder}. Start `yarn-operator up`."
-        + (f" What was there is in {replaced}." if replaced else "")
-    )
-
-
-class Output(StrEnum):
-    TEXT = "text"
-    JSON = "json"
+    kept = f" What was there is in {replaced}." if replaced else ""
+    print(f"Restored into {folder}. Start `yarn-operator up`.{kept}")
 
 
 @app.command()
 def doctor(
     simulate: Simulate = None,
     config: Config = None,
-    output: Annotated[Output, typer.Option("--output", "-o", help="The form of the report.")] = Output.TEXT,
+    output: Annotated[Literal["text", "json"], typer.Option("--output", "-o", help="The form of the report.")] = "text",
     state_dir: StateDir = None,
     node_name: NodeName = None,
 ) -> None:
@@ -239,7 +223,7 @@ def doctor(
             with suppress(FileNotFoundError):
                 shutil.copy(folder / QUARANTINE_FILE, scratch)
         found = asyncio.run(examine(settings, _host(simulate, Path(scratch)), name, Path(scratch, QUARANTINE_FILE)))
-    if output is Output.JSON:
+    if output == "json":
         print(found.model_dump_json(indent=2, exclude_none=True))
     else:
         show(found)

@@ -9,17 +9,24 @@ from pathlib import Path
 from yarn_operator.support.errors import UserError
 
 UNITS = Path("/etc/systemd/system")
-PASSED_ON = ("DOCKER_HOST", "KUBECONFIG", "PYTHONPATH", "XDG_CACHE_HOME")
+PATH_VARIABLES = ("KUBECONFIG", "PYTHONPATH", "XDG_CACHE_HOME")
 
 
 def _quoted(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
 
 
+def _passed_on() -> dict[str, str]:
+    """Paths become absolute, as a service starts in another folder."""
+    env = {name: value for name in ("DOCKER_HOST", *PATH_VARIABLES) if (value := os.environ.get(name))}
+    for name in env.keys() & PATH_VARIABLES:
+        env[name] = ":".join(str(Path(each).expanduser().absolute()) for each in env[name].split(":") if each)
+    return env
+
+
 def unit(command: str, flags: Sequence[str]) -> str:
-    env = os.environ
     words = [sys.executable, "-P", "-m", "yarn_operator", command, *flags]
-    variables = "".join(f"Environment={_quoted(f'{name}={env[name]}')}\n" for name in PASSED_ON if env.get(name))
+    variables = "".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in _passed_on().items())
     return f"""[Unit]
 Description=yarn-operator {command}
 Wants=network-online.target

@@ -11,11 +11,10 @@ from datetime import datetime
 from pathlib import Path
 
 from yarn_operator.api.names import IDENTITY_CONFIG_MAP
-from yarn_operator.embedded.control_plane import Listener, control_plane
+from yarn_operator.embedded.control_plane import Listener, control_plane, etcdctl_flags
 from yarn_operator.embedded.programs import kubernetes_programs
 from yarn_operator.kube.identity import cluster_identity
 from yarn_operator.kube.leases import leases_path
-from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import is_in_use, read_versioned
 
@@ -24,32 +23,27 @@ CONTENTS = re.compile(r"snapshot\.db|up\.json|pki/[a-z][-a-z]*\.(crt|key)")
 SNAPSHOT_SECONDS = 600
 
 
-def _etcdctl(programs: Path, *arguments: object) -> None:
-    command = [
-        str(each) for each in (programs / "etcdctl", f"--command-timeout={SNAPSHOT_SECONDS}s", "snapshot", *arguments)
-    ]
+def _etcdctl(programs: Path, *arguments: str | Path) -> None:
+    command = [programs / "etcdctl", f"--command-timeout={SNAPSHOT_SECONDS}s", "snapshot", *arguments]
     done = subprocess.run(command, env={"ETCDCTL_API": "3"}, capture_output=True, text=True)
     if done.returncode:
         raise UserError(f"etcd's snapshot cannot be used: {done.stderr.strip().splitlines()[-1]}")
 
 
 async def back_up(folder: Path, file: Path) -> None:
-    listener, pki = read_versioned(Listener, folder / "up.json"), folder / "pki"
+    listener = read_versioned(Listener, folder / "up.json")
     if not (listener and listener.etcd_port and is_in_use(folder)):
         raise UserError(f"no `up` runs in {folder}: start it, or give its --state-dir")
     if file.is_dir() or not file.parent.is_dir():
         raise UserError(f"cannot write {file}: name a file in a folder that exists")
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".yarn-backup-") as scratch:
         snapshot, draft = Path(scratch, SNAPSHOT), Path(scratch, "draft")
-        tls = f"--cacert={pki}/etcd-ca.crt", f"--cert={pki}/apiserver-etcd.crt", f"--key={pki}/apiserver-etcd.key"
-        _etcdctl(
-            await kubernetes_programs(), "save", snapshot, f"--endpoints=https://{LOOPBACK}:{listener.etcd_port}", *tls
-        )
+        _etcdctl(await kubernetes_programs(), "save", snapshot, *etcdctl_flags(folder, listener))
         draft.touch(mode=0o600)
         with draft.open("wb") as output:
             with tarfile.open(fileobj=output, mode="w:gz") as tar:
                 tar.add(snapshot, SNAPSHOT)
-                for path in (folder / "up.json", *sorted(pki.iterdir())):
+                for path in (folder / "up.json", *sorted(folder.glob("pki/*"))):
                     if CONTENTS.fullmatch(name := str(path.relative_to(folder))):
                         tar.add(path, name)
             output.flush()

@@ -52,7 +52,8 @@ class Child:
 
     def output(self) -> str:
         """What it has logged since it was last started."""
-        return self.log_file.read_bytes()[self._log_start :].decode(errors="replace")
+        content = self.log_file.read_bytes() if self.log_file.exists() else b""
+        return content[self._log_start :].decode(errors="replace")
 
     def _last_words(self) -> str:
         return f"; {self.log_file} ends:\n" + "\n".join(self.output().splitlines()[-5:])

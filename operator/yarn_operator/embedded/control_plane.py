@@ -44,6 +44,10 @@ class Listener(VersionedFile):
     def url(self) -> str:
         return f"https://{with_port(self.address, self.port)}"
 
+    @property
+    def etcd_url(self) -> str:
+        return f"https://{LOOPBACK}:{self.etcd_port}"
+
 
 @dataclass
 class ControlPlane:
@@ -126,9 +130,13 @@ def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
     }
 
 
-def _api_server_flags(
-    pki: Path, listener: Listener, authority: Authority, etcd_url: str, etcd_authority: Authority
-) -> Json:
+def etcdctl_flags(folder: Path, listener: Listener) -> list[str]:
+    """To reach the etcd that runs in this folder, with the API server's credential."""
+    files = {"cacert": "etcd-ca.crt", "cert": "apiserver-etcd.crt", "key": "apiserver-etcd.key"}
+    return [f"--endpoints={listener.etcd_url}", *(f"--{flag}={folder}/pki/{file}" for flag, file in files.items())]
+
+
+def _api_server_flags(pki: Path, listener: Listener, authority: Authority, etcd_authority: Authority) -> Json:
     server = authority.issue("apiserver", serves={*LOCAL_NAMES, listener.address, listener.ip})
     etcd_client = etcd_authority.issue("apiserver-etcd")
     private_key(accounts_key := pki / "service-accounts.key")
@@ -142,7 +150,7 @@ def _api_server_flags(
         "anonymous-auth": "false",
         "enable-bootstrap-token-auth": "true",  # for invitations
         "authorization-mode": "RBAC",
-        "etcd-servers": etcd_url,
+        "etcd-servers": listener.etcd_url,
         "etcd-cafile": etcd_authority.certificate,
         "etcd-certfile": etcd_client.certificate,
         "etcd-keyfile": etcd_client.key,
@@ -172,7 +180,6 @@ async def control_plane(
     # etcd has an authority of its own, or any user's certificate would open it.
     authority, etcd_authority = Authority(pki, "cluster"), Authority(pki, "etcd")
     _write_admins_kubeconfig(kubeconfig, listener, authority)
-    etcd_url = f"https://{LOOPBACK}:{listener.etcd_port}"
 
     with ExitStack() as running:
 
@@ -182,8 +189,8 @@ async def control_plane(
             running.callback(child.stop)
             return child
 
-        etcd = start("etcd", _etcd_flags(folder, etcd_url, etcd_authority))
-        api_server = start("kube-apiserver", _api_server_flags(pki, listener, authority, etcd_url, etcd_authority))
+        etcd = start("etcd", _etcd_flags(folder, listener.etcd_url, etcd_authority))
+        api_server = start("kube-apiserver", _api_server_flags(pki, listener, authority, etcd_authority))
         async with connect(kubeconfig) as api:
 
             async def serving(path: str) -> bool:
