@@ -13,7 +13,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} is {{ $labels.state }}. `kubectl yarn nodes` says why."
+          summary: "{{ $labels.node }} is {{ $labels.state }}. `kubectl yarn nodes -o wide` says why."
       - alert: YarnDeviceUnhealthy
         expr: yarn_device_healthy == 0
         for: 2m
