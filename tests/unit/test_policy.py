@@ -2,6 +2,7 @@ import pytest
 
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.failure import LaunchError
+from yarn_operator.agent.host_files import HostFiles
 from yarn_operator.agent.policy import permit
 from yarn_operator.api.base import Metadata
 from yarn_operator.api.container import Container
@@ -61,6 +62,25 @@ def test_an_allowed_path_inside_a_writable_one_cannot_be_made_a_link_out(tmp_pat
     wanted = {"hostPath": str(tmp_path / "data/sets"), "mountPath": "/m", "readOnly": True}
     with pytest.raises(LaunchError, match="outside"):
         permit(Container(image="i", mounts=[wanted]), config, namespace())
+
+
+def test_nor_can_it_be_a_link_out_for_only_part_of_the_check(tmp_path):
+    data, private = tmp_path / "data", tmp_path / "private"
+    data.mkdir()
+    private.mkdir()
+    (sets := data / "sets").symlink_to(private)
+
+    class LinkGoes(HostFiles):
+        def resolve(self, host_path):
+            found = super().resolve(host_path)
+            if host_path == sets:
+                sets.unlink(missing_ok=True)
+            return found
+
+    config = AgentConfig(allowed_mounts=[str(data), {"path": sets, "readOnly": True}])
+    wanted = {"hostPath": str(private), "mountPath": "/m", "readOnly": True}
+    with pytest.raises(LaunchError, match="outside"):
+        permit(Container(image="i", mounts=[wanted]), config, namespace(), LinkGoes())
 
 
 def test_a_fixed_user_cannot_mount_past_a_folder_that_is_closed_to_them(tmp_path):

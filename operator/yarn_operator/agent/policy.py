@@ -34,11 +34,21 @@ class Permitted:
     person: Person | None = None
 
 
-def _leads_out(allowed: AllowedMount, config: AgentConfig, files: HostFiles) -> bool:
-    """An allowed path inside a writable one is the users' to replace with a link."""
-    outer = (files.resolve(each.path) for each in config.allowed_mounts if not each.read_only)
-    above, target = [files.resolve(each) for each in allowed.path.parents], files.resolve(allowed.path)
-    return any(not target.is_relative_to(root) for root in outer if any(each.is_relative_to(root) for each in above))
+def _covering(path: Path, config: AgentConfig, files: HostFiles) -> list[AllowedMount]:
+    """The allowed paths that it is in. Each is resolved only once, or a link could be swapped between two looks."""
+    allowed = [(each, files.resolve(each.path)) for each in config.allowed_mounts]
+    writable = [root for each, root in allowed if not each.read_only]
+
+    def leads_out(written: Path, target: Path) -> bool:
+        """An allowed path inside a writable one is the users' to replace with a link."""
+        above = [files.resolve(each) for each in written.parents]
+        return any(each.is_relative_to(it) for it in writable if not target.is_relative_to(it) for each in above)
+
+    return [
+        each.model_copy(update={"path": root})
+        for each, root in allowed
+        if path.is_relative_to(root) and not leads_out(each.path, root)
+    ]
 
 
 def _may_enter(folder: Path, user: int, groups: Collection[int]) -> bool:
@@ -52,10 +62,9 @@ def _resolved(mount: Mount, config: AgentConfig, files: HostFiles, user: int | N
 
     try:
         path = files.resolve(mount.host_path)
-        covering = [each for each in config.allowed_mounts if path.is_relative_to(files.resolve(each.path))]
-        covering = [each for each in covering if not _leads_out(each, config, files)]
+        covering = _covering(path, config, files)
         # Docker mounts as root, which would open what lies below someone else's private folder.
-        roots = [files.resolve(each.path) for each in covering]
+        roots = [each.path for each in covering]
         on_the_way = (it for it in reversed(path.parents) if roots and all(map(it.is_relative_to, roots)))
         there = (each for each in on_the_way if files.here(each).is_dir())
         closed = next((each for each in there if user and not _may_enter(files.here(each), user, groups)), None)
@@ -108,14 +117,9 @@ def _at_home(permitted: Permitted, person: Person, config: AgentConfig, files: H
     """A home counts only where it is mounted, and is mounted if it may be."""
     container, home = permitted.container, person.home
     if home and not any(Path(home).is_relative_to(each.mount_path) for each in container.mounts):
+        user, groups = container.run_as_user, [container.run_as_group or 0, *permitted.groups]
         try:
-            mount = _resolved(
-                Mount(host_path=home, mount_path=home),
-                config,
-                files,
-                container.run_as_user,
-                [container.run_as_group or 0, *permitted.groups],
-            )
+            mount = _resolved(Mount(host_path=home, mount_path=home), config, files, user, groups)
             container = container.but(mounts=[*container.mounts, mount])
         except LaunchError:
             person = Person(person.name, None)
