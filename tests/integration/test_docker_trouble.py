@@ -1,4 +1,4 @@
-"""The agent reaches the real engine through a relay that the test can hold up or cut."""
+"""The agent reaches the real engine through a relay that the test can hold up, cut, or have refuse a call."""
 
 import os
 import socket
@@ -12,6 +12,8 @@ import pytest
 from tests.integration.lab import device_ids, finish, shell_in, until
 from tests.support import gpus
 
+REFUSAL = b"HTTP/1.1 500 Internal Server Error\r\nConnection: close\r\nContent-Length: 6\r\n\r\nhiccup"
+
 
 class Relay(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
@@ -22,6 +24,7 @@ class Relay(socketserver.ThreadingUnixStreamServer):
         self.cut = False
         self.creates = []  # with hold_creates, the gate of each create call that has arrived
         self.hold_creates = False
+        self.refusals = []  # the next call that has the first of these in it gets a 500, and so on
 
     def finish_request(self, client, _):
         with socket.socket(socket.AF_UNIX) as engine, suppress(OSError):
@@ -29,6 +32,10 @@ class Relay(socketserver.ThreadingUnixStreamServer):
             answers = threading.Thread(target=self._answer, args=(engine, client), daemon=True)
             answers.start()
             while (data := client.recv(2**20)) and not self.cut:
+                if self.refusals and self.refusals[0] in data:
+                    del self.refusals[0]
+                    client.sendall(REFUSAL)
+                    return
                 if self.hold_creates and b"/containers/create" in data:
                     self.creates.append(gate := threading.Event())
                     gate.wait()
@@ -69,6 +76,14 @@ def test_a_create_that_outlives_its_agent_never_starts_with_the_old_pick(lab, re
     late, last = lab.wait("late", "Running"), lab.run("last")
     nodes = {device_ids(each)[0]: shell_in(each, "ls /dev/nvidia[0-9]") for each in (late, last)}
     assert nodes == {"GPU-0": "/dev/nvidia1", "GPU-1": "/dev/nvidia0"}
+
+
+def test_a_launch_outlasts_two_errors_from_docker(lab, relay):
+    lab.up(gpus(1), env=relay.env)
+    relay.refusals = [b"/containers/create", b"/start"]
+    status = lab.run("job")
+    assert (relay.refusals, status["attempt"], lab.containers("--all")) == ([], 1, [status["containerID"]])
+    until(lambda: "hiccup" in lab.events("job").get("Retrying", ""))
 
 
 def test_work_bound_as_docker_goes_away_says_so_and_is_requeued(lab, relay):

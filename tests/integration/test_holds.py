@@ -47,6 +47,17 @@ def test_the_cdi_file_returns_after_a_reboot_has_emptied_its_folder(lab):
     assert cdi_edits(lab, name) == before
 
 
+def test_a_hold_keeps_its_devices_when_its_status_goes_back_to_scheduled(lab, stranger):
+    lab.up(gpus(2))
+    lab.submit("hold", script=None)
+    before = lab.wait("hold", "Allocated")
+    marker = cdi_edits(lab, before["cdiDevice"])["mounts"][-1]
+    stranger(f"--volume={marker['hostPath']}:{marker['containerPath']}")
+    as_in_a_backup = {"status": {"phase": "Scheduled", "reason": "Scheduled", "devices": None, "cdiDevice": None}}
+    lab.request("PATCH", lab.path("deviceallocations", "hold/status"), as_in_a_backup, "application/merge-patch+json")
+    lab.wait("hold", "Allocated", devices=before["devices"], cdiDevice=before["cdiDevice"], attempt=1)
+
+
 def test_a_requeued_hold_says_that_its_old_container_is_in_the_way(lab, stranger):
     lab.up(gpus(2))
     lab.submit("hold", script=None)

@@ -184,8 +184,7 @@ class Job:
             await node.runtimes.remove(workload)
             return 0
         if status.phase is Phase.SCHEDULED:
-            is_held_already = is_hold and status.reason == "Adopted" and self._claim and self._claim.spec
-            if workload is None and not is_held_already:
+            if workload is None:
                 self._launch = self._launch or Launch(node, status.attempt, self.wake.set)
                 if not await self._launch.advance(allocation):
                     return LAUNCH_POLL_SECONDS
@@ -239,7 +238,7 @@ class Job:
         node.ledger.update(self._uid, ending=ending)
         if workload and workload.live:
             await node.runtimes.stop(workload, allocation.grace_seconds(now()))
-            workload = next((each for each in await node.runtimes.workloads_of(self._uid, workload.runtime)), None)
+            workload = next(iter(await node.runtimes.workloads_of(self._uid, workload.runtime)), None)
         await node.allocator.tell_plugins_released(self._uid)
         if workload and not workload.never_started:
             if status.phase is Phase.SCHEDULED:  # it was over before we could say that it ran

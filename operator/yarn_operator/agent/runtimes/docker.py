@@ -11,6 +11,7 @@ from pathlib import Path
 
 import aiodocker
 import aiohttp
+from aiodocker.containers import DockerContainer
 
 from yarn_operator.agent.failure import LaunchError
 from yarn_operator.agent.host_files import OWN_FILES, HostFiles
@@ -22,7 +23,6 @@ from yarn_operator.agent.runtimes.base import LIVE_STATES, EngineAway, Notify, O
 from yarn_operator.agent.runtimes.docker_config import create_body
 from yarn_operator.agent.runtimes.docker_streams import container_logs
 from yarn_operator.api.allocation import DeviceRef
-from yarn_operator.api.base import Json
 from yarn_operator.api.quantity import Amounts
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 from yarn_operator.support.errors import UserError
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 DEFAULT_HOST = "unix:///var/run/docker.sock"
 REQUEST_SECONDS = 120
 LIST_SECONDS = 20
-NOT_FOUND, CONFLICT, NO_CONNECTION = 404, 409, 900
+NOT_FOUND, CONFLICT, SERVER_ERROR, NO_CONNECTION = 404, 409, 500, 900
 
 
 @asynccontextmanager
@@ -43,7 +43,8 @@ async def talking(refusal: str | None = None, seconds: float | None = REQUEST_SE
             yield
     except aiodocker.DockerError as error:
         if refusal and error.status not in (CONFLICT, NO_CONNECTION):
-            raise LaunchError(refusal, error.message) from None
+            # Docker answers 500 both for a hiccup and for a container that can never start.
+            raise LaunchError(refusal, error.message, may_pass=error.status >= SERVER_ERROR) from None
         raise EngineAway(error.message) from None
     except (aiohttp.ClientError, OSError) as error:
         raise EngineAway(f"Docker does not answer: {error!r}") from None
@@ -108,25 +109,23 @@ class DockerRuntime:
             volumes_to_delete=volumes,
         )
 
-    async def _list(self, label: str | None = None) -> list[Json]:
+    async def _list(self, label: str | None = None) -> list[DockerContainer]:
         async with talking(seconds=LIST_SECONDS):
-            filters = json.dumps({"label": [label]} if label else {})
-            listed = await self.client.containers.list(all=True, filters=filters)
-        return [{"id": each.id, "state": each["State"], "labels": each["Labels"] or {}} for each in listed]
+            return await self.client.containers.list(all=True, filters=json.dumps({"label": [label]} if label else {}))
 
     async def look(self) -> list[Workload]:
         # An ended container may have been started and ended again, but only its being live matters here.
         known = {(each.id, each.state): each for each in self._last_look}
         found = [
-            known.get((each["id"], each["state"])) or await self._inspect(each["id"])
+            known.get((each.id, each["State"])) or await self._inspect(each.id)
             for each in await self._list()
-            if each["state"] in LIVE_STATES or each["labels"].get(labels.NODE) == self._node
+            if each["State"] in LIVE_STATES or (each["Labels"] or {}).get(labels.NODE) == self._node
         ]
         self._last_look = [each for each in found if each]
         return self._last_look
 
     async def workloads_of(self, uid: str) -> list[Workload]:
-        found = [await self._inspect(each["id"]) for each in await self._list(f"{labels.UID}={uid}")]
+        found = [await self._inspect(each.id) for each in await self._list(f"{labels.UID}={uid}")]
         return [each for each in found if each and each.owner]
 
     async def follow(self, notify: Notify) -> None:
@@ -165,6 +164,11 @@ class DockerRuntime:
     async def start(self, container_id: str) -> None:
         async with talking("StartFailed"):
             await self.client.containers.container(container_id).start()
+
+    async def discard(self, container_id: str) -> None:
+        """At once, and with whatever it has printed."""
+        async with talking():
+            await self.client.containers.container(container_id).delete(force=True, v=True)
 
     async def stop(self, workload: Workload, grace_seconds: int | None = None) -> None:
         if workload.live:
