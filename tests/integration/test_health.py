@@ -59,6 +59,10 @@ def test_a_quarantine_survives_a_restart_and_ends_in_three_ways(lab):
     lab.kubectl(*command[1:])
     until(lambda: healthy(lab) == ["GPU-0", "GPU-1"])
     assert not lab.request("GET", lab.path("yarnnodes", "n1"))["metadata"].get("annotations")
+    lab.kubectl(
+        "annotate", "yarnnode", "n1", "yarn-operator.dev/clear-quarantine=x", "yarn-operator.dev/stop-unknown=y"
+    )
+    until(lambda: {"QuarantineCleared", "UnknownDevice", "NoSuchWork"} <= lab.events("n1", "default").keys())
 
     lab.write_profile(faulty(1, 2) | {"bootId": "second"})
     until(lambda: healthy(lab) == ["GPU-0", "GPU-1", "GPU-2"])

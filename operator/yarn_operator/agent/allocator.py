@@ -68,9 +68,6 @@ class Allocator:
         )
         return [(ref, device, holders.get(ref)) for ref, device in devices.items()]
 
-    def report(self, cluster: str) -> list[NodeDevice]:
-        return [describe(*each) for each in self.survey(cluster)]
-
     def _available(
         self, allocation: DeviceAllocation, resource: str, count: int, cluster: str
     ) -> tuple[HostedPlugin, list[Device]]:

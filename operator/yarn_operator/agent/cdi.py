@@ -58,18 +58,17 @@ class CdiFiles:
 
     def publish(self, uid: str, devices: Mapping[str, DeviceRuntimeSpec]) -> None:
         """The file is swapped in whole."""
-        marker = MountVolumeSpec(
-            str(self._file(uid, "marker")), f"/run/{self._file(uid, 'marker').stem}", read_only=True
-        )
+        file, marker = self._file(uid, "json"), self._file(uid, "marker")
+        mount = MountVolumeSpec(str(marker), f"/run/{marker.stem}", read_only=True)
         document = {
             "cdiVersion": CDI_VERSION,
             "kind": f"{GROUP}/{self._kind}",
-            "devices": [{"name": name, "containerEdits": _edits(spec, marker)} for name, spec in devices.items()],
+            "devices": [{"name": name, "containerEdits": _edits(spec, mount)} for name, spec in devices.items()],
         }
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._file(uid, "marker").touch()
-        write_private(self._file(uid, "json"), json.dumps(document).encode())
-        self._file(uid, "json").chmod(0o644)  # rootless Podman reads it as its user
+        marker.touch()
+        write_private(file, json.dumps(document).encode())
+        file.chmod(0o644)  # rootless Podman reads it as its user
 
     def withdraw(self, uid: str) -> bool:
         """Let no new container use it. True once no old one does."""

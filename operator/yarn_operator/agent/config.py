@@ -47,11 +47,7 @@ def _log_size(size: int | str) -> int | str:
 
 PortRanges = list[Annotated[tuple[int, int], BeforeValidator(_port_range)]]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
-Attributes = Annotated[
-    dict[str, str],
-    BeforeValidator(_attributes),
-    AfterValidator(check_attributes),
-]
+Attributes = Annotated[dict[str, str], BeforeValidator(_attributes), AfterValidator(check_attributes)]
 
 
 class PluginEntry(Settings):

@@ -38,12 +38,13 @@ class Inventory:
         found = {}
         for plugin in self.plugins:
             for ref, device in plugin.devices.items():
-                if self.plugin_for(ref.resource) is plugin:
-                    found[ref] = device
-                if ref in found and device.healthy and (fault := self._quarantine.fault(plugin.resource, ref.id)):
-                    found[ref] = replace(device, healthy=False, message=advice(fault, self._node_name, ref.id))
-                elif ref in found and (objection := self.rivals.objection(plugin.resource, ref, device)):
-                    found[ref] = replace(device, healthy=False, message=objection)
+                if self.plugin_for(ref.resource) is not plugin:
+                    continue
+                if device.healthy and (fault := self._quarantine.fault(plugin.resource, ref.id)):
+                    objection: str | None = advice(fault, self._node_name, ref.id)
+                else:
+                    objection = self.rivals.objection(plugin.resource, ref, device)
+                found[ref] = replace(device, healthy=False, message=objection) if objection else device
         return found
 
     def managed_paths(self) -> list[str]:

@@ -28,10 +28,8 @@ _MESSAGES = {
 
 
 def _message_classes() -> Any:
-    file, field = (
-        descriptor_pb2.FileDescriptorProto(name="kubelet.proto", syntax="proto3"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="kubelet.proto", syntax="proto3")
+    field = descriptor_pb2.FieldDescriptorProto
     scalars = {"string": {"type": field.TYPE_STRING}, "bool": {"type": field.TYPE_BOOL}}
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)

@@ -96,10 +96,10 @@ class Ledger:
             self._save({key: claim for key, claim in self._claims.items() if key != uid})
 
     def catch_up(self) -> None:
-        if self._claims and not self.problem and not os.access(self._file, os.F_OK):
-            log.warning("%s has gone, so it is written anew", self._file)
+        if self.problem:
             self._save(self._claims)
-        elif self.problem:
+        elif self._claims and not os.access(self._file, os.F_OK):
+            log.warning("%s has gone, so it is written anew", self._file)
             self._save(self._claims)
 
     def _save(self, claims: dict[str, Claim]) -> None:

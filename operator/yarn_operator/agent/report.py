@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 
+from yarn_operator.agent.allocator import describe
 from yarn_operator.agent.attributes import host_attributes
 from yarn_operator.agent.context import Context
 from yarn_operator.agent.host import Host
@@ -24,6 +24,10 @@ log = logging.getLogger(__name__)
 MANAGER = "yarn-agent"
 RETRY_SECONDS = 1
 PAUSE_SECONDS = 0.1
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 class Reporter:
@@ -64,43 +68,27 @@ class Reporter:
     async def _obey(self, current: YarnNode) -> None:
         """These annotations are requests, and come off first, so that they cannot apply to what comes later."""
         node, annotations = self._node, current.metadata.annotations
-        requests: dict[str, tuple[Callable[[list[str]], list[str]], str, str, str, str]] = {
-            CLEAR_QUARANTINE: (
-                node.inventory.clear_quarantine,
-                "QuarantineCleared",
-                "cleared",
-                "UnknownDevice",
-                "no device",
-            ),
-            STOP_UNKNOWN: (
-                partial(stop_unknown, node),
-                "UnknownWorkStopped",
-                "stopped",
-                "NoSuchWork",
-                "no unknown work",
-            ),
-        }
-        patch = {"resourceVersion": current.metadata.resource_version, "annotations": dict.fromkeys(requests)}
+        removed = {CLEAR_QUARANTINE: None, STOP_UNKNOWN: None}
+        patch = {"resourceVersion": current.metadata.resource_version, "annotations": removed}
         self._nodes.observe(
             await node.api.request("PATCH", current.own_path, {"metadata": patch}, content_type=MERGE_PATCH)
         )
-        for key in requests.keys() & annotations.keys():
-            act, done, verb, missed, nothing = requests[key]
-            if found := act(names := annotations[key].replace(",", " ").split()):
-                node.events.record(current, done, f"an admin {verb} {', '.join(found)}")
+        record, warn = partial(node.events.record, current), partial(node.events.record, current, warning=True)
+        if CLEAR_QUARANTINE in annotations:
+            if ids := node.inventory.clear_quarantine(names := _names(annotations[CLEAR_QUARANTINE])):
+                record("QuarantineCleared", f"an admin cleared {', '.join(ids)}")
             else:
-                node.events.record(
-                    current, missed, f"{key} names {nothing} of this node: {', '.join(names)}", warning=True
-                )
+                warn("UnknownDevice", f"{CLEAR_QUARANTINE} names no device of this node: {', '.join(names)}")
+        if STOP_UNKNOWN in annotations:
+            if work := stop_unknown(node, names := _names(annotations[STOP_UNKNOWN])):
+                record("UnknownWorkStopped", f"an admin stopped {', '.join(work)}")
+            else:
+                warn("NoSuchWork", f"{STOP_UNKNOWN} names no unknown work of this node: {', '.join(names)}")
 
     def _build(self, current: YarnNode) -> AgentReport:
-        config, runtimes, scripts, plugins = (
-            self._node.config,
-            self._node.runtimes,
-            self._scripts,
-            self._node.inventory.plugins,
-        )
-        devices = self._node.allocator.report(self._node.cluster)
+        node, scripts = self._node, self._scripts
+        config, runtimes, plugins = node.config, node.runtimes, node.inventory.plugins
+        devices = [describe(*each) for each in node.allocator.survey(node.cluster)]
         usable = Counter(device.resource for device in devices if device.is_usable(current.spec))
         configured = {CPU: config.cpu, MEMORY: config.memory}
         amounts = self._host.capacity() | {
@@ -110,10 +98,10 @@ class Reporter:
         for source in (*(each.node_attributes for each in plugins), config.attributes, scripts.attributes):
             attributes |= source
 
-        unknown = unknown_work(self._node)
+        unknown = unknown_work(node)
         illnesses = {
             "DockerUnavailable": runtimes.problem,
-            "StateFolderFailed": self._node.ledger.problem,
+            "StateFolderFailed": node.ledger.problem,
             "HealthScript": scripts.health_problem,
         }
 
@@ -127,12 +115,12 @@ class Reporter:
             reported_attributes={f"{REPORTED_PREFIX}/{name}": value for name, value in attributes.items()},
             unknown_work=unknown,
             endpoint=self.endpoint,
-            host_ip=self._node.host_ip,
+            host_ip=node.host_ip,
             gang_ports=[PortRange(first=first, last=last) for first, last in config.gang_ports],
             simulated=self._host.simulated,
             conditions=[
                 check("Healthy", *next((each for each in illnesses.items() if each[1]), ("", None))),
-                check("WorkKnown", "UnknownWork", advice(self._node.node_name, unknown)),
+                check("WorkKnown", "UnknownWork", advice(node.node_name, unknown)),
                 check("RuntimesOffered", "RuntimeUnavailable", runtimes.withheld),
                 check("PluginsWorking", "PluginFailed", "; ".join(each.problem for each in plugins if each.problem)),
                 check("AttributesReported", "ScriptFailed", scripts.attribute_problem),

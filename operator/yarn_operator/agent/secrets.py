@@ -15,8 +15,9 @@ LOGINS_KEY = ".dockerconfigjson"
 
 
 async def _find(api: Api, namespace: str, name: str) -> Json | None:
+    path = f"/api/v1/namespaces/{namespace}/secrets/{name}"
     try:
-        return await api.find(path := f"/api/v1/namespaces/{namespace}/secrets/{name}")
+        return await api.find(path)
     except ApiError:
         # An API server that is starting forbids everything. Then this fails too, and the launch is tried again.
         await api.request("GET", Namespace.path(name=namespace))

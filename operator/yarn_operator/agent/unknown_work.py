@@ -37,9 +37,8 @@ def advice(node_name: str, work: list[UnknownWork]) -> str | None:
     if not work:
         return None
     command = f"kubectl annotate yarnnode {node_name} {STOP_UNKNOWN}=NAMESPACE/NAME"
-    return f"work that this cluster did not start keeps its devices; stop it with `{command}`, or =all: " + ", ".join(
-        each.name for each in work
-    )
+    names = ", ".join(each.name for each in work)
+    return f"work that this cluster did not start keeps its devices; stop it with `{command}`, or =all: {names}"
 
 
 def stop_unknown(node: Context, names: Collection[str]) -> list[str]:

@@ -123,13 +123,11 @@ class ProcessRuntime:
             self._cleaned_up.add(bundle.name)
         return False
 
-    async def _read(self, bundles: list[Path]) -> list[Workload]:
+    async def workloads_of(self, uid: str) -> list[Workload]:
         found = []
-        for bundle in bundles:
-            try:
+        for bundle in self._bundles(uid):
+            with suppress(FileNotFoundError):  # it was removed while we looked
                 found.append(await self._inspect(bundle))
-            except FileNotFoundError:  # it was removed while we looked
-                continue
         return found
 
     def _record(self, bundle: Path) -> _Record:
@@ -165,10 +163,7 @@ class ProcessRuntime:
         )
 
     async def look(self) -> list[Workload]:
-        return await self._read(self._bundles())
-
-    async def workloads_of(self, uid: str) -> list[Workload]:
-        return await self._read(self._bundles(uid))
+        return await self.workloads_of("*")
 
     async def follow(self, notify: Notify) -> None:
         was_live: set[str] = set()
