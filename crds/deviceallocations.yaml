@@ -83,12 +83,16 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: a resource is cpu, memory or a name such as nvidia.com/gpu
-                  rule: self.all(name, name.matches('^([a-z0-9][-a-z0-9.]*/)?[A-Za-z][-A-Za-z0-9_.]*$'))
+                  optionalOldSelf: true
+                  rule: oldSelf.hasValue() || (self.all(name, name.matches('^([a-z0-9][-a-z0-9.]*/)?[A-Za-z][-A-Za-z0-9_.]*$')))
                 - message: devices come in whole numbers
-                  rule: self.all(name, name in ['cpu', 'memory'] || type(self[name]) == int || !self[name].matches(r'\D'))
+                  optionalOldSelf: true
+                  rule: oldSelf.hasValue() || (self.all(name, name in ['cpu', 'memory'] || type(self[name]) == int ||
+                    !self[name].matches(r'\D')))
                 - message: 'memory is counted in bytes, and must be 6Mi or more: write 512Mi or 16Gi'
-                  rule: '!(''memory'' in self) || (type(self[''memory'']) == int ? self[''memory''] == 0 || self[''memory'']
-                    >= 6291456 : !self[''memory''].matches(''^[1-9][0-9]{0,5}$|^[0-9]{0,6}[.][0-9]*$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$''))'
+                  optionalOldSelf: true
+                  rule: 'oldSelf.hasValue() || (!(''memory'' in self) || (type(self[''memory'']) == int ? self[''memory'']
+                    == 0 || self[''memory''] >= 6291456 : !self[''memory''].matches(''^[1-9][0-9]{0,5}$|^[0-9]{0,6}[.][0-9]*$|^[1-9][0-9]{0,2}(Ki|k)$|^[1-5]Mi?$|m$'')))'
                 x-kubernetes-map-type: atomic
               runtime:
                 enum:
@@ -356,9 +360,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: 'command, args and env can have 524288 characters in all: mount a file instead'
-                  rule: '(has(self.command) ? self.command.map(each, size(each)).sum() : 0) + (has(self.args) ? self.args.map(each,
-                    size(each)).sum() : 0) + (has(self.env) ? self.env.map(each, has(each.value) ? size(each.value) :
-                    0).sum() : 0) <= 524288'
+                  optionalOldSelf: true
+                  rule: 'oldSelf.hasValue() || ((has(self.command) ? self.command.map(each, size(each)).sum() : 0) + (has(self.args)
+                    ? self.args.map(each, size(each)).sum() : 0) + (has(self.env) ? self.env.map(each, has(each.value)
+                    ? size(each.value) : 0).sum() : 0) <= 524288)'
                 description: 'What to run. Left out: the devices are only held, for the owner''s own `docker run`.'
               nodeAttributes:
                 description: Demands on the node. All must be met.
@@ -498,42 +503,22 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: 'only the operator makes an allocation with runtime: pod; give a Pod a ResourceClaim instead'
-              rule: (self.runtime == 'pod') == has(self.pod) && !(has(self.pod) && has(self.container))
+              optionalOldSelf: true
+              rule: oldSelf.hasValue() || ((self.runtime == 'pod') == has(self.pod) && !(has(self.pod) && has(self.container)))
             - message: deviceAttributes names a resource that is not in resources
-              rule: '!has(self.deviceAttributes) || self.deviceAttributes.all(a, !has(a.resource) || a.resource in self.resources)'
+              optionalOldSelf: true
+              rule: oldSelf.hasValue() || (!has(self.deviceAttributes) || self.deviceAttributes.all(a, !has(a.resource)
+                || a.resource in self.resources))
             - message: a container needs an image
-              rule: self.runtime != 'docker' || !has(self.container) || has(self.container.image)
+              optionalOldSelf: true
+              rule: oldSelf.hasValue() || (self.runtime != 'docker' || !has(self.container) || has(self.container.image))
             - message: 'runtime: default needs a container.command'
-              rule: self.runtime != 'default' || (has(self.container) && has(self.container.command) && size(self.container.command)
-                > 0)
+              optionalOldSelf: true
+              rule: oldSelf.hasValue() || (self.runtime != 'default' || (has(self.container) && has(self.container.command)
+                && size(self.container.command) > 0))
             - message: 'runtime: default takes no mounts, as the process sees the node''s own files'
-              rule: self.runtime != 'default' || !has(self.container) || !has(self.container.mounts)
-            - message: 'resources cannot be changed: delete the allocation and apply it again'
-              rule: has(self.resources) == has(oldSelf.resources) && (!has(self.resources) || self.resources == oldSelf.resources)
-            - message: 'runtime cannot be changed: delete the allocation and apply it again'
-              rule: has(self.runtime) == has(oldSelf.runtime) && (!has(self.runtime) || self.runtime == oldSelf.runtime)
-            - message: 'pod cannot be changed: delete the allocation and apply it again'
-              rule: has(self.pod) == has(oldSelf.pod) && (!has(self.pod) || self.pod == oldSelf.pod)
-            - message: 'container cannot be changed: delete the allocation and apply it again'
-              rule: has(self.container) == has(oldSelf.container) && (!has(self.container) || self.container == oldSelf.container)
-            - message: 'nodeAttributes cannot be changed: delete the allocation and apply it again'
-              rule: has(self.nodeAttributes) == has(oldSelf.nodeAttributes) && (!has(self.nodeAttributes) || self.nodeAttributes
-                == oldSelf.nodeAttributes)
-            - message: 'deviceAttributes cannot be changed: delete the allocation and apply it again'
-              rule: has(self.deviceAttributes) == has(oldSelf.deviceAttributes) && (!has(self.deviceAttributes) || self.deviceAttributes
-                == oldSelf.deviceAttributes)
-            - message: 'topologyPolicy cannot be changed: delete the allocation and apply it again'
-              rule: has(self.topologyPolicy) == has(oldSelf.topologyPolicy) && (!has(self.topologyPolicy) || self.topologyPolicy
-                == oldSelf.topologyPolicy)
-            - message: 'partition cannot be changed: delete the allocation and apply it again'
-              rule: has(self.partition) == has(oldSelf.partition) && (!has(self.partition) || self.partition == oldSelf.partition)
-            - message: 'queue cannot be changed: delete the allocation and apply it again'
-              rule: has(self.queue) == has(oldSelf.queue) && (!has(self.queue) || self.queue == oldSelf.queue)
-            - message: 'application cannot be changed: delete the allocation and apply it again'
-              rule: has(self.application) == has(oldSelf.application) && (!has(self.application) || self.application ==
-                oldSelf.application)
-            - message: 'master cannot be changed: delete the allocation and apply it again'
-              rule: has(self.master) == has(oldSelf.master) && (!has(self.master) || self.master == oldSelf.master)
+              optionalOldSelf: true
+              rule: oldSelf.hasValue() || (self.runtime != 'default' || !has(self.container) || !has(self.container.mounts))
             description: What is asked for. It cannot be changed, except where a field says so.
           status:
             properties:
@@ -886,6 +871,38 @@ spec:
         - spec
         type: object
         x-kubernetes-validations:
+        - fieldPath: .spec
+          messageExpression: '(!(has(self.spec.resources) == has(oldSelf.spec.resources) && (!has(self.spec.resources)
+            || self.spec.resources == oldSelf.spec.resources)) ? ''resources'' : !(has(self.spec.runtime) == has(oldSelf.spec.runtime)
+            && (!has(self.spec.runtime) || self.spec.runtime == oldSelf.spec.runtime)) ? ''runtime'' : !(has(self.spec.pod)
+            == has(oldSelf.spec.pod) && (!has(self.spec.pod) || self.spec.pod == oldSelf.spec.pod)) ? ''pod'' : !(has(self.spec.container)
+            == has(oldSelf.spec.container) && (!has(self.spec.container) || self.spec.container == oldSelf.spec.container))
+            ? ''container'' : !(has(self.spec.nodeAttributes) == has(oldSelf.spec.nodeAttributes) && (!has(self.spec.nodeAttributes)
+            || self.spec.nodeAttributes == oldSelf.spec.nodeAttributes)) ? ''nodeAttributes'' : !(has(self.spec.deviceAttributes)
+            == has(oldSelf.spec.deviceAttributes) && (!has(self.spec.deviceAttributes) || self.spec.deviceAttributes ==
+            oldSelf.spec.deviceAttributes)) ? ''deviceAttributes'' : !(has(self.spec.topologyPolicy) == has(oldSelf.spec.topologyPolicy)
+            && (!has(self.spec.topologyPolicy) || self.spec.topologyPolicy == oldSelf.spec.topologyPolicy)) ? ''topologyPolicy''
+            : !(has(self.spec.partition) == has(oldSelf.spec.partition) && (!has(self.spec.partition) || self.spec.partition
+            == oldSelf.spec.partition)) ? ''partition'' : !(has(self.spec.queue) == has(oldSelf.spec.queue) && (!has(self.spec.queue)
+            || self.spec.queue == oldSelf.spec.queue)) ? ''queue'' : !(has(self.spec.application) == has(oldSelf.spec.application)
+            && (!has(self.spec.application) || self.spec.application == oldSelf.spec.application)) ? ''application'' :
+            !(has(self.spec.master) == has(oldSelf.spec.master) && (!has(self.spec.master) || self.spec.master == oldSelf.spec.master))
+            ? ''master'' : ''it'') + '' cannot be changed: delete the allocation and apply it again'''
+          rule: self.?status.?phase.hasValue() && oldSelf.?status.?phase.hasValue() && self.status.phase != oldSelf.status.phase
+            || self.spec == oldSelf.spec || has(self.spec.resources) == has(oldSelf.spec.resources) && (!has(self.spec.resources)
+            || self.spec.resources == oldSelf.spec.resources) && has(self.spec.runtime) == has(oldSelf.spec.runtime) &&
+            (!has(self.spec.runtime) || self.spec.runtime == oldSelf.spec.runtime) && has(self.spec.pod) == has(oldSelf.spec.pod)
+            && (!has(self.spec.pod) || self.spec.pod == oldSelf.spec.pod) && has(self.spec.container) == has(oldSelf.spec.container)
+            && (!has(self.spec.container) || self.spec.container == oldSelf.spec.container) && has(self.spec.nodeAttributes)
+            == has(oldSelf.spec.nodeAttributes) && (!has(self.spec.nodeAttributes) || self.spec.nodeAttributes == oldSelf.spec.nodeAttributes)
+            && has(self.spec.deviceAttributes) == has(oldSelf.spec.deviceAttributes) && (!has(self.spec.deviceAttributes)
+            || self.spec.deviceAttributes == oldSelf.spec.deviceAttributes) && has(self.spec.topologyPolicy) == has(oldSelf.spec.topologyPolicy)
+            && (!has(self.spec.topologyPolicy) || self.spec.topologyPolicy == oldSelf.spec.topologyPolicy) && has(self.spec.partition)
+            == has(oldSelf.spec.partition) && (!has(self.spec.partition) || self.spec.partition == oldSelf.spec.partition)
+            && has(self.spec.queue) == has(oldSelf.spec.queue) && (!has(self.spec.queue) || self.spec.queue == oldSelf.spec.queue)
+            && has(self.spec.application) == has(oldSelf.spec.application) && (!has(self.spec.application) || self.spec.application
+            == oldSelf.spec.application) && has(self.spec.master) == has(oldSelf.spec.master) && (!has(self.spec.master)
+            || self.spec.master == oldSelf.spec.master)
         - message: it was backfilled into room that is reserved for another, so its activeDeadlineSeconds cannot be raised
           rule: '!has(self.status) || !has(self.status.grant) || !has(self.status.grant.backfillUntil) || !has(self.spec.activeDeadlineSeconds)
             || self.spec.activeDeadlineSeconds <= self.status.grant.maxDeadlineSeconds || (has(oldSelf.spec.activeDeadlineSeconds)

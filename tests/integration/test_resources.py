@@ -85,6 +85,22 @@ def test_a_spec_is_immutable_but_for_four_fields(lab):
             lab.patch("deviceallocations", "job", **{field: value})
 
 
+def test_a_spec_cannot_be_changed_along_with_the_phase(lab):
+    lab.submit("job", {"cpu": 1})
+    patch = ["patch", "da/job", "--type=merge", "-p", '{"spec": {"partition": "x"}, "status": {"phase": "Failed"}}']
+    with pytest.raises(AssertionError, match="partition cannot be changed"):
+        lab.kubectl(*patch)
+    lab.kubectl(*patch, "--subresource=status")
+    assert lab.kubectl("get", "da/job", "-o", "jsonpath={.status.phase}/{.spec.partition}") == "Failed/"
+
+
+def test_a_template_is_as_immutable(lab):
+    lab.create("YarnApplication", "sweep", {"template": {"spec": ONE | {"container": {"image": "a"}}}})
+    lab.patch("yarnapplications", "sweep", template={"spec": {"priority": 1}})
+    with pytest.raises(AssertionError, match="container cannot be changed"):
+        lab.patch("yarnapplications", "sweep", template={"spec": {"container": {"image": "b"}}})
+
+
 def test_kubectl_gets_describes_waits_and_explains(lab):
     lab.up(gpus(2))
     lab.kubectl("apply", "-f", str(ROOT / "examples"))

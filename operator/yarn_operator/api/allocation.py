@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from yarn_operator.api.allocation_rules import BACKFILL_RULE, RESOURCE_RULES, add_spec_rules
+from yarn_operator.api.allocation_rules import RESOURCE_RULES, SPEC_RULES, allocation_rules
 from yarn_operator.api.base import (
     AGE,
     MAX_MESSAGE,
@@ -56,7 +56,7 @@ class PodRef(Model):
 
 
 class AllocationSpec(Model):
-    model_config = ConfigDict(json_schema_extra=add_spec_rules)
+    model_config = ConfigDict(json_schema_extra=SPEC_RULES)
 
     resources: dict[str, Quantity] = Field(min_length=1, max_length=16, json_schema_extra=RESOURCE_RULES)
     """Amounts of cpu, memory and devices, all from one node. cpu and memory are also the container's limits.
@@ -67,9 +67,9 @@ class AllocationSpec(Model):
     """The Pod for which the operator made this."""
     container: Container | None = None
     """What to run. Left out: the devices are only held, for the owner's own `docker run`."""
-    node_attributes: list[Requirement] = Field(default=[], max_length=32)
+    node_attributes: list[Requirement] = Field(default_factory=list, max_length=32)
     """Demands on the node. All must be met."""
-    device_attributes: list[DeviceRequirement] = Field(default=[], max_length=32)
+    device_attributes: list[DeviceRequirement] = Field(default_factory=list, max_length=32)
     """Demands on each device. All must be met."""
     topology_policy: Literal["Pack", "Spread"] = "Pack"
     """Whether a plugin that knows the links between its devices picks near ones or far ones."""
@@ -101,7 +101,7 @@ class AllocationSpec(Model):
     @property
     def host_ports(self) -> frozenset[str]:
         """The node's ports that it takes, such as 8888/TCP."""
-        if self.container is None:
+        if not (self.container and self.container.ports):
             return frozenset()
         on_host = self.container.host_network or self.runtime is RuntimeName.DEFAULT
         numbers = ((port.container_port if on_host else port.host_port, port) for port in self.container.ports)
@@ -119,11 +119,14 @@ class Phase(StrEnum):
     @property
     def active(self) -> bool:
         """It takes room on a node."""
-        return self in (Phase.SCHEDULED, Phase.ALLOCATED, Phase.RUNNING)
+        return self in _ACTIVE
 
     @property
     def finished(self) -> bool:
-        return self in (Phase.SUCCEEDED, Phase.FAILED)
+        return self in _FINISHED
+
+
+_ACTIVE, _FINISHED = {Phase.SCHEDULED, Phase.ALLOCATED, Phase.RUNNING}, {Phase.SUCCEEDED, Phase.FAILED}
 
 
 class DeviceRef(Model):
@@ -170,7 +173,8 @@ class Grant(Model):
     """It uses room that is reserved from this time. It cannot raise its deadline, and no grace period lasts longer."""
 
     def deadline(self, asked: int | None) -> int | None:
-        return min(filter(None, (asked or self.default_deadline_seconds, self.max_deadline_seconds)), default=None)
+        wanted, most = asked or self.default_deadline_seconds, self.max_deadline_seconds
+        return min(wanted, most) if wanted and most else wanted or most
 
 
 class Rendezvous(Model):
@@ -293,7 +297,7 @@ class AllocationStatus(Model):
 class DeviceAllocation(Resource):
     """A request for devices, cpu and memory on one node, and the container that runs with them."""
 
-    model_config = ConfigDict(json_schema_extra=BACKFILL_RULE)
+    model_config = ConfigDict(json_schema_extra=allocation_rules(AllocationSpec))
 
     plural = "deviceallocations"
     short_name = "da"

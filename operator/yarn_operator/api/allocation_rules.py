@@ -1,11 +1,13 @@
 """What the API server refuses in a DeviceAllocation at apply time. Each rule fits Kubernetes 1.32's cost budget."""
 
-from yarn_operator.api.base import Json, rules
+from pydantic.alias_generators import to_camel
+
+from yarn_operator.api.base import Json, Model, rules_when_made
 from yarn_operator.api.names import RESOURCE_NAME
 
 MUTABLE_FIELDS = ("priority", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
 
-RESOURCE_RULES = rules(
+RESOURCE_RULES = rules_when_made(
     (
         f"self.all(name, name.matches('{RESOURCE_NAME}'))",
         "a resource is cpu, memory or a name such as nvidia.com/gpu",
@@ -22,7 +24,7 @@ RESOURCE_RULES = rules(
 )
 
 
-_SPEC_RULES = (
+SPEC_RULES = rules_when_made(
     (
         "(self.runtime == 'pod') == has(self.pod) && !(has(self.pod) && has(self.container))",
         "only the operator makes an allocation with runtime: pod; give a Pod a ResourceClaim instead",
@@ -44,21 +46,38 @@ _SPEC_RULES = (
 )
 
 
-BACKFILL_RULE = rules(
-    (
-        "!has(self.status) || !has(self.status.grant) || !has(self.status.grant.backfillUntil)"
-        " || !has(self.spec.activeDeadlineSeconds)"
-        " || self.spec.activeDeadlineSeconds <= self.status.grant.maxDeadlineSeconds"
-        " || (has(oldSelf.spec.activeDeadlineSeconds)"
-        " && self.spec.activeDeadlineSeconds <= oldSelf.spec.activeDeadlineSeconds)",
-        "it was backfilled into room that is reserved for another, so its activeDeadlineSeconds cannot be raised",
-    )
+_BACKFILL_RULE = {
+    "rule": "!has(self.status) || !has(self.status.grant) || !has(self.status.grant.backfillUntil)"
+    " || !has(self.spec.activeDeadlineSeconds)"
+    " || self.spec.activeDeadlineSeconds <= self.status.grant.maxDeadlineSeconds"
+    " || (has(oldSelf.spec.activeDeadlineSeconds)"
+    " && self.spec.activeDeadlineSeconds <= oldSelf.spec.activeDeadlineSeconds)",
+    "message": "it was backfilled into room that is reserved for another, so its activeDeadlineSeconds cannot be raised",
+}
+# A write of the status cannot touch the spec, nor a write of the spec the phase. It spares each bind a comparison.
+_PHASE_CHANGED = (
+    "self.?status.?phase.hasValue() && oldSelf.?status.?phase.hasValue() && self.status.phase != oldSelf.status.phase"
 )
 
 
-def add_spec_rules(schema: Json) -> None:
-    # A rule on a field runs only when both versions have it, so immutability is checked from here.
-    frozen = [name for name in schema["properties"] if name not in MUTABLE_FIELDS]
-    same = "has(self.{0}) == has(oldSelf.{0}) && (!has(self.{0}) || self.{0} == oldSelf.{0})"
-    advice = "cannot be changed: delete the allocation and apply it again"
-    schema.update(rules(*_SPEC_RULES, *((same.format(name), f"{name} {advice}") for name in frozen)))
+def _fixed_spec_rule(spec: type[Model]) -> Json:
+    # A rule on a field runs only when both versions have it, so this one is on the spec's parent.
+    fixed = [name for field in spec.model_fields if (name := to_camel(field)) not in MUTABLE_FIELDS]
+    same = (
+        "has(self.spec.{0}) == has(oldSelf.spec.{0}) && (!has(self.spec.{0}) || self.spec.{0} == oldSelf.spec.{0})"
+    ).format
+    culprit = "".join(f"!({same(name)}) ? '{name}' : " for name in fixed)
+    return {
+        "rule": "self.spec == oldSelf.spec || " + " && ".join(map(same, fixed)),
+        "messageExpression": f"({culprit}'it') + ' cannot be changed: delete the allocation and apply it again'",
+        "fieldPath": ".spec",
+    }
+
+
+def template_rules(spec: type[Model]) -> Json:
+    return {"x-kubernetes-validations": [_fixed_spec_rule(spec)]}
+
+
+def allocation_rules(spec: type[Model]) -> Json:
+    fixed = _fixed_spec_rule(spec)
+    return {"x-kubernetes-validations": [fixed | {"rule": f"{_PHASE_CHANGED} || {fixed['rule']}"}, _BACKFILL_RULE]}

@@ -3,6 +3,7 @@
 from pydantic import ConfigDict, Field
 
 from yarn_operator.api.allocation import AllocationSpec
+from yarn_operator.api.allocation_rules import template_rules
 from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Moment, Resource, rules
 from yarn_operator.api.queue import Name, Quantities
 
@@ -28,6 +29,8 @@ _TEMPLATE_RULES = rules(
 
 
 class Template(Model):
+    model_config = ConfigDict(json_schema_extra=template_rules(AllocationSpec))
+
     spec: AllocationSpec
     """Each member's spec. Changes to its changeable fields reach the members that are made afterwards."""
 

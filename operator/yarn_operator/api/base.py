@@ -37,6 +37,12 @@ def rules(*pairs: tuple[str, str]) -> Json:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in pairs]}
 
 
+def rules_when_made(*pairs: tuple[str, str]) -> Json:
+    """For what cannot change. Other rules run again at each write of the status, and are a quarter of its cost."""
+    checks = [{"rule": f"oldSelf.hasValue() || ({it})", "optionalOldSelf": True, "message": text} for it, text in pairs]
+    return {"x-kubernetes-validations": checks}
+
+
 class Model(BaseModel):
     model_config = ConfigDict(**WIRE_FORMAT, frozen=True, defer_build=True)
 
@@ -63,10 +69,10 @@ class Metadata(Model):
     creation_timestamp: datetime = Field(default_factory=now)
     deletion_timestamp: datetime | None = None
     deletion_grace_period_seconds: int = 0
-    owner_references: list[OwnerReference] = []
-    finalizers: list[str] = []
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
+    owner_references: list[OwnerReference] = Field(default_factory=list)
+    finalizers: list[str] = Field(default_factory=list)
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class Condition(Model):

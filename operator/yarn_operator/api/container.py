@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from yarn_operator.api.base import Model, Seconds, rules
+from yarn_operator.api.base import Model, Seconds, rules, rules_when_made
 from yarn_operator.api.names import ObjectName
 from yarn_operator.api.quantity import Quantity
 
@@ -88,7 +88,7 @@ _TEXT = " + ".join(
 
 class Container(Model):
     model_config = ConfigDict(
-        json_schema_extra=rules(
+        json_schema_extra=rules_when_made(
             (
                 f"{_TEXT} <= {MAX_TEXT}",
                 f"command, args and env can have {MAX_TEXT} characters in all: mount a file instead",
@@ -100,19 +100,19 @@ class Container(Model):
     """The image. The docker runtime needs one; the default runtime ignores it."""
     image_pull_policy: Literal["IfNotPresent", "Always", "Never"] = "IfNotPresent"
     """When to pull. The default is that of `docker run` for every tag, so that images built on the node work."""
-    image_pull_secrets: list[SecretRef] = Field(default=[], max_length=16)
+    image_pull_secrets: list[SecretRef] = Field(default_factory=list, max_length=16)
     """Registry logins, as `kubectl create secret docker-registry` makes them."""
-    command: list[Argument] = Field(default=[], max_length=1024)
+    command: list[Argument] = Field(default_factory=list, max_length=1024)
     """Replaces the image's ENTRYPOINT and CMD. No shell reads it."""
-    args: list[Argument] = Field(default=[], max_length=1024)
+    args: list[Argument] = Field(default_factory=list, max_length=1024)
     """Replaces the image's CMD."""
     working_dir: AbsolutePath | None = None
     """The folder to start in. Left out: the image's."""
-    env: list[EnvVar] = Field(default=[], max_length=1024)
+    env: list[EnvVar] = Field(default_factory=list, max_length=1024)
     """Environment variables. A device plugin's own win over these."""
-    mounts: list[Mount] = Field(default=[], max_length=128)
+    mounts: list[Mount] = Field(default_factory=list, max_length=128)
     """Files and folders of the node."""
-    ports: list[Port] = Field(default=[], max_length=128, json_schema_extra=_PORT_RULES)
+    ports: list[Port] = Field(default_factory=list, max_length=128, json_schema_extra=_PORT_RULES)
     """Ports that the container listens on."""
     host_network: bool = False
     """Use the node's network, if its agent has allowHostNetwork."""

@@ -36,7 +36,7 @@ class NodeSpec(Model):
     """Take no new work, and be empty within the timeout. Remove this to bring the node back."""
 
     def disables(self, resource: str, device_id: str) -> bool:
-        return names_device(self.disabled_devices, resource, device_id)
+        return bool(self.disabled_devices) and names_device(self.disabled_devices, resource, device_id)
 
 
 class NodeDevice(Model):

@@ -20,6 +20,7 @@ ABSURD = 2**80
 Amounts = dict[str, int]
 
 
+@lru_cache(maxsize=4096, typed=True)
 def number(text: int | str) -> Decimal | None:
     """The value of a quantity, or None if the text is not one."""
     if not re.fullmatch(QUANTITY_PATTERN, str(text)):
