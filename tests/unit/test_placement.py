@@ -101,6 +101,8 @@ def test_a_misspelt_resource_gets_the_nearest_name(typed, meant):
 
 def test_no_device_is_stranded_behind_spent_cpu():
     assert outcomes([allocation("job", {GPU: 1, "cpu": 8})], [node("a", 2, cpu=8), node("b", 4)]) == {"job": "b"}
+    assert outcomes([allocation("job", {GPU: 1, "cpu": 7})], [node("a", 4, cpu=8), node("b", 8)]) == {"job": "b"}
+    assert outcomes([allocation("job", {GPU: 1, "cpu": 6})], [node("a", 4, cpu=8), node("b", 8)]) == {"job": "a"}
 
 
 def test_an_agent_speaks_for_its_own_prefix_alone():

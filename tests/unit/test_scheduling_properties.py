@@ -130,6 +130,22 @@ def test_limits_hold_gangs_are_whole_and_fixed_demand_settles(scenario):
 
 
 @SEEDED
+@given(scenarios(cpus=(0, 8, 40)), st.randoms(use_true_random=False))
+def test_limits_hold_through_quick_passes(scenario, chance):
+    run = Run(scenario)
+    world = run.world
+    world.decide()
+    for _ in run.waves():
+        for _ in range(4):
+            if world.decide_quickly() is None:
+                world.decide()
+            assert run.is_possible(run.bound())
+            assert run.is_possible(run.destined())
+            world.agents_act()
+            world.finish(*(name for name in world.running() if chance.random() < 0.2))
+
+
+@SEEDED
 @given(scenarios())
 def test_all_that_can_fit_runs_in_the_end_so_gangs_never_deadlock(scenario):
     run = Run(scenario)

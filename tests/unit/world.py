@@ -8,6 +8,7 @@ from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Namespace
 from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.queue import YarnQueue
+from yarn_operator.controller.plan import make_quick_plan
 
 CONTAINER = {"image": "i"}
 
@@ -65,6 +66,7 @@ class World:
     def decide(self, crash_after=None):
         """One pass of the operator. Returns whether it wrote anything to an allocation."""
         made = self.last_plan = self.plan()
+        self._followed = dict(self.allocations)
         writes = [*made.moves, *made.preemptions, *made.explanations][:crash_after]
         for target, status, *preemptor in writes:
             self.set_status(target.name, status)
@@ -84,6 +86,17 @@ class World:
             del self.allocations[each.name]
         counted = any(isinstance(each, YarnApplication) and each.spec.template for each, _ in made.reports)
         return bool(writes or members or made.expired or counted)
+
+    def decide_quickly(self):
+        """A quick pass. Returns the names that it bound, or None if it takes a full pass."""
+        names, before = {**self._followed, **self.allocations}, self._followed
+        changed = {name: self.allocations.get(name) for name in names if self.allocations.get(name) != before.get(name)}
+        self._followed = dict(self.allocations)
+        if not (made := make_quick_plan(self.last_plan.follower, changed, self.now)):
+            return None
+        for target, status in made.moves:
+            self.set_status(target.name, status)
+        return [target.name for target, _ in made.moves]
 
     def agents_act(self, only=None):
         acted = False

@@ -85,8 +85,8 @@ class Agent:
         self._jobs: dict[str, Job] = {}
         self._last_seen: dict[str, list[object]] = {}
         self._scripts = Scripts(config)
-        allocations = Cache(api, DeviceAllocation, self._changed.set, where=("status", "nodeName", name))
-        nodes = Cache(api, YarnNode, self._changed.set, where=("metadata", "name", name))
+        allocations = Cache(api, DeviceAllocation, lambda *_: self._changed.set(), where=("status", "nodeName", name))
+        nodes = Cache(api, YarnNode, lambda *_: self._changed.set(), where=("metadata", "name", name))
         ledger, quarantine = Ledger(folder / "ledger.json", name), Quarantine(folder / QUARANTINE_FILE, host.boot_id)
         inventory = Inventory(load_plugins(config, host, setup.files), quarantine, name, self._changed.set)
         runtimes = Runtimes(

@@ -1,23 +1,27 @@
-"""The operator's one loop: whenever the picture changes, make a plan and write it."""
+"""The operator's one loop: whenever the picture changes, make a plan and write it.
+
+Allocations that come and go get a quick pass, which only binds. A full pass follows, once it has had its rest.
+"""
 
 import asyncio
 import logging
+import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import partial
+from math import inf
 from typing import Any
 
 from aiohttp import web
 from prometheus_client.core import Metric
 
-from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
+from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.base import Json, Namespace, Resource, find_condition, now
+from yarn_operator.api.base import Namespace, Resource, now
 from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.crds import KINDS
-from yarn_operator.api.node import NodeState, OperatorReport, YarnNode
+from yarn_operator.api.node import YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.pods import POD_KINDS, DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
 from yarn_operator.api.queue import YarnQueue
@@ -25,34 +29,29 @@ from yarn_operator.api.ticket import YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller import metrics
 from yarn_operator.controller.liveness import Liveness
-from yarn_operator.controller.nodes import READY
-from yarn_operator.controller.picture import Picture
-from yarn_operator.controller.plan import make_plan
-from yarn_operator.controller.pod_writes import PodWrites, can_serve_pods
-from yarn_operator.controller.recent import Recent
+from yarn_operator.controller.picture import Picture, Plan
+from yarn_operator.controller.plan import changes_the_rules, make_plan, make_quick_plan
+from yarn_operator.controller.pod_writes import can_serve_pods
+from yarn_operator.controller.writer import Writer
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError, connect
+from yarn_operator.kube.client import Api, ApiError, connect
 from yarn_operator.kube.crds import check_crds
-from yarn_operator.kube.events import Events
 from yarn_operator.kube.identity import cluster_identity
 from yarn_operator.kube.leases import Election, leases_path
 from yarn_operator.kube.probes import probe_routes
 from yarn_operator.kube.watch import at_start, run_watching, until_ready
+from yarn_operator.scheduling.follower import Follower
 from yarn_operator.support.addresses import with_port
 from yarn_operator.support.serving import serving
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
-Write = Callable[[], Awaitable[None]]
 
-MANAGER = "yarn-operator"
-WRITES_IN_FLIGHT = 32
-MINOR_WRITES_PER_PASS = 64  # so that a long queue's explanations do not hold up the next bind
 RETRY_SECONDS = 1
 IDENTITY_SECONDS = 10
-REPORT_SECONDS = 1  # the least time between two reports on one object
-REFUSED_SECONDS = 10
-TOO_LARGE_SECONDS = 600
+REST = 4  # times as long as the last full pass took
+# A plan is given up when it has grown this old: in seconds, or in times as long as it took to make, whichever is more.
+STALE = 20
 
 
 def _time(text: str | None) -> datetime | None:
@@ -68,23 +67,30 @@ class Controller:
         self._namespace = namespace
         self._election = election
         self._liveness = liveness
-        self._events = Events(api, MANAGER)
+        self._bind_seconds = bind_seconds
         self._changed = asyncio.Event()
         self._new_node = asyncio.Event()
-        self._slots = asyncio.Semaphore(WRITES_IN_FLIGHT)
         self._leases_read_at = time.monotonic()
-        self._in_doubt = False
-        self._reported = Recent(REPORT_SECONDS)
-        self._refused_owners = Recent(REFUSED_SECONDS)
-        self._too_large = Recent(TOO_LARGE_SECONDS)
-        self._pod_writes = PodWrites(api, self._events)
-        self._bind_seconds = bind_seconds
-        self._allocations = Cache(api, DeviceAllocation, self._changed.set)
-        self._nodes = Cache(api, YarnNode, self._changed.set)
-        others = (NodeAttribute, YarnQueue, YarnApplication, YarnCluster, YarnUsage, YarnTicket, Namespace)
-        self._caches: dict[type[Resource], Cache[Any]] = {DeviceAllocation: self._allocations, YarnNode: self._nodes}
-        self._caches |= {kind: Cache(api, kind, self._changed.set) for kind in others}
         self._leading_since: datetime | None = None
+        kinds: list[type[Resource]] = [*KINDS, Namespace]
+        self._caches: dict[type[Resource], Cache[Any]] = {kind: Cache(api, kind, self._note) for kind in kinds}
+        self._allocations: Cache[DeviceAllocation] = self._caches[DeviceAllocation]
+        self._nodes: Cache[YarnNode] = self._caches[YarnNode]
+        self._writer = Writer(api, election, self._caches, self._plan_again_in)
+        self._follower: Follower | None = None
+        self._unfollowed: dict[str, None] = {}  # the UIDs of allocations that have changed, in order
+        self._rules_changed = True
+        self._full_pass_due = self._rested_at = 0.0
+
+    def _note(self, before: Resource | None, after: Resource | None) -> None:
+        if isinstance(changed := after or before, DeviceAllocation) and self._leading_since:
+            self._unfollowed[changed.uid] = None
+        self._rules_changed |= changes_the_rules(before, after)
+        self._plan_again_in(0)
+
+    def _plan_again_in(self, seconds: float) -> None:
+        self._full_pass_due = min(self._full_pass_due, time.monotonic() + seconds)
+        self._changed.set()
 
     async def run(self, address: str, port: int | None) -> None:
         caches = list(self._caches.values())
@@ -94,7 +100,7 @@ class Controller:
             await until_ready(self._api)
             await at_start(partial(check_crds, self._api, KINDS))
             if await at_start(partial(can_serve_pods, self._api)):
-                self._caches |= {kind: Cache(self._api, kind, self._changed.set) for kind in POD_KINDS}
+                self._caches |= {kind: Cache(self._api, kind, self._note) for kind in POD_KINDS}
                 caches[:] = self._caches.values()
             await run_watching(self._api, caches, self._lead)
 
@@ -118,9 +124,9 @@ class Controller:
                 metrics.LEADER.set(1)
                 group.create_task(self._keep_identity())
                 group.create_task(self._keep_reading_leases())
-                group.create_task(self._events.keep_posting())
+                group.create_task(self._writer.keep_informing())
                 while True:
-                    await until_set(self._changed, await self._pass())
+                    await self._pass()
         finally:
             await self._election.resign()
 
@@ -144,6 +150,7 @@ class Controller:
         previous, self._leases_read_at = self._leases_read_at, time.monotonic()
         self._liveness.observe(renewals, self._leases_read_at - previous, datetime.now(UTC))
         if before != {name: self._liveness.pulse(name) for name in names}:
+            self._rules_changed = True
             self._changed.set()
 
     async def _keep_reading_leases(self) -> None:
@@ -159,7 +166,7 @@ class Controller:
         return Picture(
             leading_since=self._leading_since,
             allocations=list(self._allocations),
-            too_large=self._too_large.now(),
+            too_large=self._writer.too_large.now(),
             nodes=list(self._nodes),
             attributes=list(self._caches[NodeAttribute]),
             queues=list(self._caches[YarnQueue]),
@@ -174,120 +181,73 @@ class Controller:
             classes=list(self._caches.get(DeviceClass, ())),
             kube_nodes=list(self._caches.get(Node, ())),
             budgets=list(self._caches.get(PodDisruptionBudget, ())),
-            unevictable=self._pod_writes.unevictable.now(),
+            unevictable=self._writer.pods.unevictable.now(),
             bind_seconds=self._bind_seconds,
         )
 
-    async def _pass(self) -> float | None:
-        """Returns how long the next pass can wait if nothing changes."""
-        picture = self._picture()
+    async def _pass(self) -> None:
+        self._changed.clear()
+        wait = max(self._full_pass_due, self._rested_at) - time.monotonic()
+        # Where work waits, a full pass may have a better use for the room, so it goes first if it can.
+        if self._rules_changed or (wait <= 0 and self._follower and self._follower.has_waiting):
+            await self._full_pass()
+        elif self._unfollowed:
+            if not await self._quick_pass():
+                await self._full_pass()
+        elif wait <= 0:
+            await self._full_pass()
+        else:
+            await until_set(self._changed, None if wait == inf else wait)
+
+    async def _quick_pass(self) -> bool:
+        """Returns whether it could follow the changes."""
+        changed, self._unfollowed = {uid: self._allocations.get(uid) for uid in self._unfollowed}, {}
+        plan = self._follower and make_quick_plan(self._follower, changed, now())
+        if not (plan and await self._writer.move(plan, STALE)):
+            self._follower = None
+        return plan is not None
+
+    async def _full_pass(self) -> None:
+        picture, started = self._picture(), time.monotonic()
+        if self._rules_changed or self._unfollowed or (self._follower and self._follower.has_waiting):
+            self._follower = None
+        self._unfollowed, self._rules_changed, self._full_pass_due = {}, False, inf
         if not all(self._liveness.knows(node.name) for node in picture.nodes):
             self._new_node.set()
         # In a thread, or a long pass would cost us the leader's Lease.
+        planning = asyncio.create_task(asyncio.to_thread(make_plan, picture, self._liveness, now()))
         with metrics.PASSES.time():
-            plan = await asyncio.to_thread(make_plan, picture, self._liveness, now())
+            was_overtaken = await self._bind_until(planning)
+        plan, took = planning.result(), time.monotonic() - started
+        self._follower, self._rested_at = None, time.monotonic() + REST * took
+        if was_overtaken and (plan.moves or plan.preemptions):
+            self._rules_changed = True  # the room that it counts on may be gone
+            return
+        if plan.next_due:
+            self._plan_again_in((plan.next_due - datetime.now(UTC)).total_seconds())
+        self._writer.report(plan)
+        if await self._writer.move(plan, STALE * max(1, took)):
+            self._follower = plan.follower
+        await self._writer.do_chores(plan)
 
-        moved = await self._write(partial(self._move, *move) for move in plan.moves)
-        # Nobody is stopped for room that is not held yet.
-        unheld = {allocation.uid for (allocation, _), done in zip(plan.moves, moved, strict=True) if not done}
-        moved += await self._write(
-            partial(self._preempt, *each) for each in plan.preemptions if each[2].uid not in unheld
-        )
-        if picture.sees_pods:
-            moved += await self._write(self._pod_writes.of(plan, self._caches[ResourceClaim]))
-        reports = [(each, status) for each, status in plan.reports if each.uid not in self._reported]
-        minor: list[Write] = [partial(self._report, *change) for change in reports]
-        minor += [partial(self._create, *each) for each in plan.created if not self._was_refused(each[1])]
-        minor += [partial(self._caches[type(each)].delete, each) for each in plan.expired]
-        minor += [partial(self._move, *move) for move in plan.explanations]
-        nodes: list[Write] = [partial(self._report_node, *change) for change in plan.nodes]
-        written = await self._write(nodes + minor[:MINOR_WRITES_PER_PASS])
-
-        waits = [(plan.next_due - datetime.now(UTC)).total_seconds()] if plan.next_due else []
-        if not all(moved + written) or len(reports) < len(plan.reports) or plan.created:
-            waits.append(REPORT_SECONDS)
-        if self._pod_writes.unevictable.now():
-            waits.append(REPORT_SECONDS if plan.evictions else REFUSED_SECONDS)
-        if self._in_doubt:
-            # A bind that got no answer may have been written, so look before giving its room away.
-            await asyncio.sleep(RETRY_SECONDS)
-            with suppress(ApiError):
-                await self._allocations.relist()
-                self._in_doubt = False
-        return min(waits, default=None)
-
-    async def _write(self, writes: Iterable[Write]) -> list[bool]:
-        return await asyncio.gather(*map(self._attempt, writes))
-
-    async def _attempt(self, write: Write) -> bool:
-        async with self._slots:
-            self._election.check()
-            try:
-                await write()
-            except ApiError as error:
-                if error.status not in (CONFLICT, NOT_FOUND):  # those two only mean that our picture was behind
-                    log.warning("%s", error)
-                    self._in_doubt |= not error.is_refusal
-                return False
-            return True
-
-    async def _move(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
-        try:
-            await self._allocations.replace_status(allocation, status)
-        except ApiError as error:
-            if error.is_too_large and allocation.status.phase is Phase.PENDING:
-                self._too_large.add(allocation.uid)
-                self._events.record(
-                    allocation, "TooLarge", "it has no room for a status: apply a smaller one", warning=True
-                )
-                self._changed.set()
-            raise
-        self._events.record_move(allocation, status)
-        metrics.count_move(allocation, status)
-
-    async def _report_node(self, node: YarnNode, report: OperatorReport) -> None:
-        await self._nodes.apply_status(node, report, MANAGER)
-        old, (new,) = find_condition(node.status.conditions, READY), report.conditions
-        if report.state is not NodeState.NEW and (old is None or old.reason != new.reason):
-            trouble = report.state in (NodeState.UNHEALTHY, NodeState.LOST)
-            self._events.record(node, new.reason, new.message, warning=trouble)
-
-    async def _preempt(self, victim: DeviceAllocation, status: AllocationStatus, preemptor: DeviceAllocation) -> None:
-        await self._move(victim, status)
-        name = f"{victim.metadata.namespace}/{victim.name}"
-        self._events.record(preemptor, "PreemptedOther", f"preempted {name} on {victim.status.node_name}")
-
-    async def _report(self, resource: Any, status: Any) -> None:
-        self._reported.add(resource.uid)
-        await self._caches[type(resource)].replace_status(resource, status)
-        if conditions := getattr(status, "conditions", None):
-            new, old = conditions[0], next(iter(resource.status.conditions), None)
-            if new.message and (old is None or old.reason != new.reason):
-                trouble = new.status == "False" and new.reason != "Completed"
-                self._events.record(resource, new.reason, new.message, warning=trouble)
-
-    def _was_refused(self, body: Json) -> bool:
-        return any(each["uid"] in self._refused_owners for each in body["metadata"].get("ownerReferences", ()))
-
-    async def _create(self, kind: type[Resource], body: Json) -> None:
-        try:
-            await self._caches[kind].create(body)
-        except ApiError as error:
-            owners = body["metadata"].get("ownerReferences")
-            if error.status == CONFLICT:
-                self._caches[kind].doubt()
-            if not owners or not error.is_refusal:
-                raise
-            # A quota, say. That is its owner's trouble, and must not slow anyone else's work.
-            owner = next(filter(None, (cache.get(owners[0]["uid"]) for cache in self._caches.values())), None)
-            if owner and owner.uid not in self._refused_owners:
-                self._refused_owners.add(owner.uid)
-                self._events.record(owner, "FailedCreate", str(error), warning=True)
+    async def _bind_until(self, planning: asyncio.Task[Plan]) -> bool:
+        """A full pass for which nothing waited only reports, so arrivals need not wait for it. Returns if any came."""
+        planning.add_done_callback(lambda _: self._changed.set())
+        followed: dict[str, None] = {}
+        while not planning.done():
+            if self._follower and self._unfollowed and not self._rules_changed:
+                followed |= self._unfollowed
+                await self._quick_pass()
+            else:
+                await until_set(self._changed, None)
+        self._unfollowed = followed | self._unfollowed  # the new Follower has heard of none of them
+        return bool(followed)
 
 
 async def run_operator(
     namespace: str, leader_seconds: int, liveness: Liveness, bind_seconds: int, address: str, port: int | None
 ) -> None:
+    sys.setswitchinterval(0.0005)  # at Python's 5 ms, the loop would wait that long for a full pass after each read
     async with connect() as api:
         await Controller(api, namespace, Election(api, namespace, leader_seconds), liveness, bind_seconds).run(
             address, port

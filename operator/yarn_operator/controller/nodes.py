@@ -47,12 +47,12 @@ def standing(node: YarnNode, pulse: Pulse, has_work: bool) -> Standing:
 
 
 def report(node: YarnNode, standing: Standing, room: Room, now: datetime) -> OperatorReport:
-    used = {resource: room.used[resource] for resource in {*room.resources, *room.used}}
+    used = {resource: room.used[resource] for resource in {*room.host.resources, *room.used}}
     return OperatorReport(
         state=standing.state,
         used=to_quantities(used),
-        summary=", ".join(_usage(name, used[name], room.capability.get(name, 0)) for name in _devices_first(used)),
-        attributes=room.attributes,
+        summary=", ".join(_usage(name, used[name], room.host.capability.get(name, 0)) for name in _devices_first(used)),
+        attributes=room.host.attributes,
         decommission_start_time=(node.status.decommission_start_time or now) if node.spec.decommission else None,
         conditions=[condition(node.status.conditions, READY, not standing.closed, standing.reason, standing.message)],
     )

@@ -14,6 +14,7 @@ from yarn_operator.api.pods import DeviceClass, Node, Pod, PodDisruptionBudget, 
 from yarn_operator.api.queue import YarnQueue
 from yarn_operator.api.ticket import YarnTicket
 from yarn_operator.api.usage import YarnUsage
+from yarn_operator.scheduling.follower import Follower
 
 Move = tuple[DeviceAllocation, AllocationStatus]
 
@@ -56,6 +57,7 @@ class Plan:
     evictions: list[tuple[Pod, int | None, str]] = field(default_factory=list)  # with the grace period, and why
     notices: list[tuple[Pod, str, str, bool]] = field(default_factory=list)  # a reason, a message, and if it is trouble
     next_due: datetime | None = None
+    follower: Follower | None = None  # good only once every move has been written
 
     def has_passed(self, start: datetime, seconds: int) -> bool:
         """If the time is still to come, the loop will wake for it."""

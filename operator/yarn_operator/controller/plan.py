@@ -1,14 +1,16 @@
 """Compares the picture of the cluster with what should be. It writes nothing: the loop in main.py does."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
-from yarn_operator.api.application import INDEX_LABEL
-from yarn_operator.api.base import GROUP
+from yarn_operator.api.application import INDEX_LABEL, YarnApplication
+from yarn_operator.api.base import GROUP, Namespace, Resource, find_condition
 from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
 from yarn_operator.api.node import NodeState, NodeStatus, OperatorReport, YarnNode
+from yarn_operator.api.node_attribute import NodeAttribute
+from yarn_operator.api.queue import YarnQueue
 from yarn_operator.api.ticket import TICKET_SECONDS, Action, TicketStatus, YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.attributes import resolve
@@ -20,14 +22,15 @@ from yarn_operator.controller.rendezvous import in_rank_order, meeting_place
 from yarn_operator.controller.sweeps import Sweep
 from yarn_operator.controller.usage import end_of_day, is_long_behind, next_step
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Start, Wait
+from yarn_operator.scheduling.follower import Follower
+from yarn_operator.scheduling.hosts import Host
 from yarn_operator.scheduling.jobs import SUSPENDED, Job
 from yarn_operator.scheduling.queues import Queue
 from yarn_operator.scheduling.reports import Reports
-from yarn_operator.scheduling.room import Room
 from yarn_operator.scheduling.scheduler import Scheduler
 from yarn_operator.scheduling.why import why
 
-MEMBERS_PER_PASS = 32
+MEMBERS_PER_PASS = 64
 ANSWERS_PER_PASS = 8
 CATCH_UP_SECONDS = 30
 
@@ -38,8 +41,8 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     busy = {each.status.node_name for each in picture.allocations if each.status.phase.active}
     attributes, attribute_statuses = resolve(picture.attributes, picture.nodes)
     standings = {each.name: standing(each, liveness.pulse(each.name), each.name in busy) for each in picture.nodes}
-    rooms = [
-        Room(each, attributes[each.name], standings[each.name].closed, each.name in busy, pods.room_on(each.name))
+    hosts = [
+        Host(each, attributes[each.name], standings[each.name].closed, each.name in busy, pods.room_on(each.name))
         for each in picture.nodes
     ]
     default_queues = {
@@ -51,14 +54,14 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     ]
     known = [each for each in known if each.uid not in picture.too_large]
     settings = picture.cluster.spec if picture.cluster else ClusterSpec()
-    scheduler = Scheduler(known, rooms, picture.queues, picture.applications, default_queues, settings, now, pods.terms)
+    scheduler = Scheduler(known, hosts, picture.queues, picture.applications, default_queues, settings, now, pods.terms)
 
     bound: dict[str, list[Job]] = defaultdict(list)
     for job in scheduler.jobs:
         if job.status.phase.active:
             bound[job.status.node_name or ""].append(job)
-    for node, room in zip(picture.nodes, rooms, strict=True):
-        wanted = report(node, standings[node.name], room, now)
+    for node in picture.nodes:
+        wanted = report(node, standings[node.name], scheduler.work.now.rooms[node.name], now)
         if not node.status.shows(wanted):
             plan.nodes.append((node, wanted))
         for job in bound.pop(node.name, []):
@@ -86,7 +89,33 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
         plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
     elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
         plan.reports.append((picture.cluster, whole))
+    plan.follower = Follower(scheduler)
     return plan
+
+
+def make_quick_plan(follower: Follower, changed: Mapping[str, DeviceAllocation | None], now: datetime) -> Plan | None:
+    """None if these changes, by UID, need a full pass."""
+    if not all(follower.follow(uid, allocation) for uid, allocation in changed.items()):
+        return None
+    plan = Plan(now)
+    for job, bind in follower.start_what_fits(now).items():
+        _carry_out(plan, job, bind)
+    return plan
+
+
+def changes_the_rules(before: Resource | None, after: Resource | None) -> bool:
+    """Whether nothing may be bound until a full pass has seen this change. Our own reports do not."""
+    if not isinstance(after or before, (YarnNode, NodeAttribute, YarnQueue, YarnApplication, YarnCluster, Namespace)):
+        return False
+    return _rules_in(before) != _rules_in(after)
+
+
+def _rules_in(resource: Resource | None) -> object:
+    if isinstance(resource, YarnNode):
+        status = resource.status
+        offer = status.capability, status.runtimes, status.devices, status.reported_attributes
+        return resource.spec, resource.metadata.labels, offer, find_condition(status.conditions, "Healthy")
+    return resource and getattr(resource, "spec", resource.metadata.annotations)
 
 
 def _start_gangs(plan: Plan, picture: Picture, bound: Sequence[Job]) -> None:
@@ -166,10 +195,18 @@ def _carry_out(plan: Plan, job: Job, decision: Decision) -> None:
     allocation, status, queue = job.allocation, job.status, job.queue
     match decision:
         case Bind(node, pools, grant, awaiting_gang):
-            status = status.but(queue=queue.name, node_name=node, pools=pools, reservation=None)
-            status = status.but(grant=grant if grant.wire() else None, awaiting_gang=awaiting_gang or None)
-            how = ", as backfill" if grant.backfill_until else ""
-            plan.moves.append((allocation, status.moved(Phase.SCHEDULED, "Scheduled", f"bound to {node}{how}")))
+            bound = status.moved(
+                Phase.SCHEDULED,
+                "Scheduled",
+                f"bound to {node}, as backfill" if grant.backfill_until else f"bound to {node}",
+                queue=queue.name,
+                node_name=node,
+                pools=pools,
+                reservation=None,
+                grant=grant if grant.wire() else None,
+                awaiting_gang=awaiting_gang or None,
+            )
+            plan.moves.append((allocation, bound))
         case Evict(preemptor=DeviceAllocation() as preemptor):
             plan.preemptions.append((allocation, _evicted(allocation, decision, queue, plan.now), preemptor))
         case Evict():

@@ -11,7 +11,7 @@ from yarn_operator.controller import pod_claims
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.pod_fit import protected_among, why_unfit
 from yarn_operator.scheduling.decisions import Wait
-from yarn_operator.scheduling.jobs import PodTerms
+from yarn_operator.scheduling.shapes import PodTerms
 
 LEAVING = PodTerms(refusal=Wait("PodLeaving", "its Pod has ended or is being stopped"), protected=True)
 STRAY_GRACE_SECONDS = 300

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.quantity import CPU, MEMORY
 from yarn_operator.api.usage import UsageEntry, UsageStatus, YarnUsage
-from yarn_operator.scheduling.reservations import NEVER
 
+NEVER = datetime.max.replace(tzinfo=UTC)
 UNITS = {CPU: 1000, MEMORY: 2**30}
 LOOK_BACK = timedelta(days=366)  # for the first record, as a wrong clock may date a start in any year
 Key = tuple[str, str, str, str]  # the user, the queue, the resource and the model

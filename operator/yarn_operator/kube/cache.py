@@ -21,15 +21,24 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Resource)
 
 RELIST_SECONDS = 60
+RELISTED_PER_SECOND = 50  # a long list is read less often, as each object costs the API server half a millisecond
 RELIST_PAUSE_SECONDS = 2
+REPLAY_SECONDS = 2  # a replay is over after this long a pause
 WATCH_LAG_SECONDS = 10
 
 
 class Cache(Generic[R]):
     def __init__(
-        self, api: Api, kind: type[R], on_change: Callable[[], None], where: tuple[str, str, str] | None = None
+        self,
+        api: Api,
+        kind: type[R],
+        on_change: Callable[[R | None, R | None], None],
+        where: tuple[str, str, str] | None = None,
     ) -> None:
-        """`where` keeps only the objects with one value in one field, such as ("status", "nodeName", "gpu-1")."""
+        """`on_change` gets an object as it was and as it is; and neither, after each LIST.
+
+        `where` keeps only the objects with one value in one field, such as ("status", "nodeName", "gpu-1").
+        """
         self.kind = kind
         self.field_selector = "{}.{}={}".format(*where) if where else ""
         self._api = api
@@ -38,7 +47,10 @@ class Cache(Generic[R]):
         self._objects: dict[str, R] = {}
         self._versions: dict[str, int] = {}  # also of objects that have left, so that late events cannot revive them
         self._listed_at = 0
+        self._listing = asyncio.Lock()
         self._doubted = asyncio.Event()
+        self._replayed: set[str] = set()
+        self._replay_end: asyncio.TimerHandle | None = None
         self.listed = False  # the last LIST was answered
         self._watched_up_to = 0
         self._watch_behind_since: float | None = None
@@ -59,6 +71,20 @@ class Cache(Generic[R]):
         self._watch_behind_since = None
         self.observe(body, deleted)
 
+    def replayed(self, uid: str) -> None:
+        """kopf has listed afresh, so it may have missed deletions: of those that it does not replay."""
+        if uid in self._replayed:  # this is yet another listing
+            self._replayed.clear()
+        self._replayed.add(uid)
+        if self._replay_end:
+            self._replay_end.cancel()
+        self._replay_end = asyncio.get_running_loop().call_later(REPLAY_SECONDS, self._check_replay)
+
+    def _check_replay(self) -> None:
+        if not self._replayed.issuperset(self._objects):
+            self.doubt()
+        self._replayed.clear()
+
     def observe(self, body: Json, deleted: bool = False) -> None:
         version = int(body["metadata"]["resourceVersion"])
         if deleted or version > self._versions.get(body["metadata"]["uid"], self._listed_at):
@@ -68,48 +94,53 @@ class Cache(Generic[R]):
         uid, version = body["metadata"]["uid"], int(body["metadata"]["resourceVersion"])
         if version < self._versions.get(uid, 0):
             return
-        self._versions[uid], before = version, self._objects.get(uid)
+        self._versions[uid] = version
         if deleted or (self._where and body.get(self._where[0], {}).get(self._where[1]) != self._where[2]):
-            self._objects.pop(uid, None)
-        else:
-            if version > self._watched_up_to:
-                self._watch_behind_since = self._watch_behind_since or time.monotonic()
-            try:
-                self._objects[uid] = self.kind.model_validate(body)
-            except ValidationError as error:
-                log.error("Cannot read %s %s: %s", self.kind.__name__, body["metadata"]["name"], error)
-            else:
-                after = self._objects[uid]
-                if before and before.but(metadata=before.metadata.but(resource_version=str(version))) == after:
-                    return  # nothing that we read has changed, as with most of a Pod's changes
-        self._on_change()
+            self._drop(uid)
+            return
+        if version > self._watched_up_to:
+            self._watch_behind_since = self._watch_behind_since or time.monotonic()
+        try:
+            before, after = self._objects.get(uid), self.kind.model_validate(body)
+        except ValidationError as error:
+            log.error("Cannot read %s %s: %s", self.kind.__name__, body["metadata"]["name"], error)
+            return
+        self._objects[uid] = after
+        # With most of a Pod's changes, nothing that we read has changed.
+        if not before or before.but(metadata=before.metadata.but(resource_version=str(version))) != after:
+            self._on_change(before, after)
+
+    def _drop(self, uid: str) -> None:
+        self._on_change(self._objects.pop(uid, None), None)
 
     def doubt(self) -> None:
         """Ask for a LIST soon."""
         self._doubted.set()
 
     async def relist(self) -> None:
-        newest_before = max([self._listed_at, *self._versions.values()])
-        listing = await self._api.request("GET", self.kind.path(), query={"fieldSelector": self.field_selector})
-        listed_at = int(listing["metadata"]["resourceVersion"])
-        if listed_at < newest_before:  # only a restored or replaced cluster counts backwards
-            self._versions.clear()
-        listed = {body["metadata"]["uid"]: body for body in listing["items"]}
-        for uid in [*self._objects, *self._versions]:
-            if uid not in listed and self._versions.get(uid, 0) <= listed_at:
-                self._objects.pop(uid, None)
-                self._versions.pop(uid, None)
-        for uid, body in listed.items():
-            if uid not in self._objects or int(body["metadata"]["resourceVersion"]) != self._versions.get(uid):
-                self._store(body)
-        if all(self._versions[uid] <= self._watched_up_to for uid in self._objects):
-            self._watch_behind_since = None
-        self._listed_at, self.listed = listed_at, True
-        self._on_change()
+        async with self._listing:  # or an older LIST could bring back what a newer one has found gone
+            newest_before, listed = max([self._listed_at, *self._versions.values()]), set()
+            async for page in self._api.pages(self.kind.path(), self.field_selector):
+                listed_at = int(page["metadata"]["resourceVersion"])
+                if listed_at < newest_before:  # only a restored or replaced cluster counts backwards
+                    self._versions.clear()
+                    self._listed_at = newest_before = 0
+                for body in page["items"]:
+                    listed.add(uid := body["metadata"]["uid"])
+                    if uid not in self._objects or int(body["metadata"]["resourceVersion"]) != self._versions.get(uid):
+                        self._store(body)
+            for uid in {*self._objects, *self._versions} - listed:
+                if self._versions.get(uid, 0) <= listed_at:
+                    self._versions.pop(uid, None)
+                    self._drop(uid)
+            if all(self._versions.get(uid, 0) <= self._watched_up_to for uid in self._objects):
+                self._watch_behind_since = None
+            self._listed_at, self.listed = listed_at, True
+            self._on_change(None, None)
 
     async def keep_listed(self) -> None:
         while True:
-            await until_set(self._doubted, RELIST_SECONDS)
+            await until_set(self._doubted, max(RELIST_SECONDS, len(self._objects) / RELISTED_PER_SECOND))
             try:
                 await self.relist()
             except ApiError as error:
@@ -142,11 +173,7 @@ class Cache(Generic[R]):
         guard = {"preconditions": {"resourceVersion": current.metadata.resource_version}}
         async with self._rereading_if_stale(current):
             await self._api.request("DELETE", current.own_path, guard)
-        self._drop(current)
-
-    def _drop(self, gone: R) -> None:
-        self._objects.pop(gone.uid, None)
-        self._on_change()
+        self._drop(current.uid)
 
     @asynccontextmanager
     async def _rereading_if_stale(self, current: R) -> AsyncIterator[None]:
@@ -156,7 +183,7 @@ class Cache(Generic[R]):
             if error.status in (CONFLICT, NOT_FOUND):
                 body = await self._api.find(current.own_path)
                 if body is None or body["metadata"]["uid"] != current.uid:
-                    self._drop(current)
+                    self._drop(current.uid)
                 if body:
                     self.observe(body)
             raise

@@ -7,17 +7,20 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies
 
 import aiohttp
 import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
+from pydantic_core import from_json
 
 from yarn_operator.api.base import Json
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.state_folder import write_private
 
 REQUEST_SECONDS = 30
+PAGE_SIZE = 1000
 TOKEN_SECONDS = 20 * 365 * 86400
 UNREACHABLE = 0
 UNAUTHORIZED = 401
@@ -71,10 +74,19 @@ class Api:
             cause = str(error) or "no answer in time"
             raise ApiError(UNREACHABLE, f"cannot reach the API server at {self.configuration.host}: {cause}") from None
         is_json = response.headers.get("Content-Type", "").startswith("application/json")
-        answer: Json = json.loads(content) if is_json else {}
+        answer: Json = from_json(content) if is_json else {}
         if response.status >= 300:
             raise ApiError(response.status, f"{method} {path}: {answer.get('message', response.reason)}")
         return answer
+
+    async def pages(self, path: str, field_selector: str) -> AsyncIterator[Json]:
+        """One consistent LIST, in parts, as its JSON is many times the size of what we keep of it."""
+        query = {"fieldSelector": field_selector, "limit": str(PAGE_SIZE)}
+        while True:
+            yield (page := await self.request("GET", path, query=query))
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
 
     async def find(self, path: str, uid: str | None = None) -> Json | None:
         """Given a UID, a later object of the same name is not found."""
@@ -115,7 +127,8 @@ def write_kubeconfig(file: Path, server: str, authority: bytes, user: str, crede
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Api]:
-    configuration = Configuration()
+    # Where it trusts the environment, aiohttp goes to a thread twice for each request, to look for proxies.
+    configuration = Configuration(client_session_kwargs={"trust_env": bool(getproxies())})
     named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     files = named or "~/.kube/config"
     try:

@@ -7,16 +7,17 @@ from contextlib import suppress
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
 from yarn_operator.api.base import MAX_MESSAGE, Json, Resource, now
 from yarn_operator.kube.client import Api, ApiError
+from yarn_operator.kube.pace import Pace
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 1000
-PER_SECOND = 50
 
 
 class Events:
-    def __init__(self, api: Api, component: str, host: str = "") -> None:
+    def __init__(self, api: Api, component: str, host: str = "", pace: Pace | None = None) -> None:
         self._api = api
+        self._pace = pace or Pace()
         self._source = {"component": component, "host": host}
         self._queue: asyncio.Queue[Json] = asyncio.Queue(BACKLOG)
 
@@ -55,8 +56,8 @@ class Events:
     async def keep_posting(self) -> None:
         while True:
             event = await self._queue.get()
+            await self._pace.turn()
             try:
                 await self._api.request("POST", f"/api/v1/namespaces/{event['metadata']['namespace']}/events", event)
             except ApiError as error:
                 log.warning("Dropped an Event: %s", error)
-            await asyncio.sleep(1 / PER_SECOND)

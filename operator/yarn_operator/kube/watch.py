@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import kopf
 
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, UNAUTHORIZED, Api, ApiError
+from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, PAGE_SIZE, UNAUTHORIZED, Api, ApiError
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,17 @@ async def until_ready(api: Api) -> None:
             await asyncio.sleep(RETRY_SECONDS)
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """For each event, kopf would copy the whole object to find what changed, which only its other handlers use."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _feed(cache: Cache[Any], registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        if event["type"] is None:  # kopf has listed afresh, so it may have missed deletions
-            cache.doubt()
+        if event["type"] is None:
+            cache.replayed(event["object"]["metadata"]["uid"])
         cache.watched(dict(event["object"]), deleted=event["type"] == "DELETED")
 
     group, _, version = cache.kind.api_version.rpartition("/")
@@ -69,6 +76,9 @@ async def run_watching(api: Api, caches: Sequence[Cache[Any]], work: Callable[[]
     registry, settings, stop = kopf.OperatorRegistry(), kopf.OperatorSettings(), asyncio.Event()
     settings.posting.enabled = False
     settings.scanning.disabled = True
+    settings.persistence.diffbase_storage = _NoDiffs()
+    settings.persistence.progress_storage = kopf.MultiProgressStorage([])
+    settings.watching.chunk_size = PAGE_SIZE
     settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
     for cache in caches:
         await at_start(cache.relist)

@@ -1,158 +1,132 @@
-"""The scheduler's working copy of the cluster. A placement is added and taken away alike, to ask "what if"."""
+"""The rooms and the queues' shares, with some work in them. Work is added and taken away alike, to ask "what if"."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime
+from itertools import islice
 
-from yarn_operator.api.names import did_you_mean
-from yarn_operator.api.quantity import CPU, MEMORY, Amounts, to_quantity
-from yarn_operator.scheduling.decisions import Wait
-from yarn_operator.scheduling.jobs import Job, Request, total
-from yarn_operator.scheduling.room import Misfit, Room
+from yarn_operator.api.quantity import CPU, Amounts
+from yarn_operator.scheduling.floor import Floor
+from yarn_operator.scheduling.hosts import Host
+from yarn_operator.scheduling.jobs import Job, Request
+from yarn_operator.scheduling.queues import Queue
+from yarn_operator.scheduling.reservations import NO_RESERVATIONS, Honoured
+from yarn_operator.scheduling.room import Placed, Room
+from yarn_operator.scheduling.shares import Share
 
 MAX_RETRIES = 100
 
 
-@dataclass(eq=False)
-class Placed:
-    job: Job
-    room: Room
-    pools: dict[str, str]
-
-
-def _partition_totals(rooms: Iterable[Room]) -> dict[str, Amounts]:
-    totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for room in rooms:
-        if room.counts:
-            totals[room.partition].update(room.capability)
-    return {partition: dict(amounts) for partition, amounts in totals.items()}
-
-
-def _choices(job: Job, rooms: Sequence[Room], prefer: Collection[str]) -> list[Placed]:
-    """The best last."""
-    fitting = [Placed(job, room, fit) for room in rooms if not isinstance(fit := room.fit(job), Misfit)]
-    return sorted(fitting, key=lambda each: (each.room.name not in prefer, *each.room.rank(job)), reverse=True)
-
-
-def place(jobs: Sequence[Job], rooms: Sequence[Room], prefer: Collection[str] = ()) -> list[Placed] | None:
-    """A room for each job, or None. The rooms are left as they were."""
-    retries = 0  # among jobs of one shape, another choice would fit no more of them
-    if len({job.shape for job in jobs}) > 1:
-        retries = MAX_RETRIES
-        counts = {job: len(_choices(job, rooms, prefer)) for job in jobs}
-        jobs = sorted(jobs, key=lambda job: (counts[job], -job.device_count, -job.amounts.get(CPU, 0)))
-    placed: list[Placed] = []
-    untried: list[list[Placed]] = []
-    while len(placed) < len(jobs):
-        if len(untried) == len(placed):
-            untried.append(_choices(jobs[len(placed)], rooms, prefer))
-        if untried[-1]:
-            placed.append(chosen := untried[-1].pop())
-            chosen.room.add(chosen.job, chosen.pools, 1)
-        elif placed and retries:
-            retries -= 1
-            untried.pop()
-            undone = placed.pop()
-            undone.room.add(undone.job, undone.pools, -1)
-        else:
-            break
-    for each in placed:
-        each.room.add(each.job, each.pools, -1)
-    return placed if len(placed) == len(jobs) else None
-
-
 class Cluster:
-    def __init__(self, rooms: Sequence[Room], lending: Collection[str], now: datetime) -> None:
-        self.now = now
-        self.rooms = rooms
-        self.totals = _partition_totals(rooms)
-        self._resources = {CPU, MEMORY}.union(*(room.resources for room in rooms))
-        self.lending = sorted(set(lending) - {""})
-        self.running: list[Placed] = []
-        self.leaving: dict[Placed, str | None] = {}  # each with the name of its preemptor
-        self._by_partition: dict[str, list[Room]] = defaultdict(list)
-        for room in rooms:
-            self._by_partition[room.partition].append(room)
+    def __init__(self, hosts: Iterable[Host], totals: Mapping[str, Amounts], still_releasing: bool = False) -> None:
+        self.rooms = {host.name: Room(host) for host in hosts}
+        self._totals = totals
+        self._shares: dict[tuple[Queue, str], Share] = {}
+        by_partition = defaultdict(list)
+        for room in self.rooms.values():
+            by_partition[room.host.partition].append(room)
+            for device in room.host.releasing if still_releasing else ():
+                room.hold(device.resource, device.id, 1)
+        self.floors = defaultdict(lambda: Floor([]), {name: Floor(rooms) for name, rooms in by_partition.items()})
 
-    def rooms_in(self, partition: str) -> list[Room]:
-        return self._by_partition[partition]
+    def share(self, queue: Queue, partition: str) -> Share:
+        if (share := self._shares.get((queue, partition))) is None:
+            above = self.share(queue.parent, partition) if queue.parent and queue.parent.parent else None
+            share = self._shares[queue, partition] = Share(queue, partition, above, self._totals.get(partition, {}))
+        return share
 
-    def unknown_among(self, resources: Iterable[str]) -> str | None:
-        """Words for the first of these that no node has."""
-        for resource in resources:
-            if resource not in self._resources:
-                return f"no node has {resource}; {did_you_mean(resource, self._resources)}"
-        return None
-
-    def is_borrowed(self, placed: Placed) -> bool:
-        return placed.job.spec.partition == "" and placed.room.partition in self.lending
+    def share_of(self, request: Request) -> Share:
+        return self.share(request.queue, request.partition)
 
     def add(self, placements: Iterable[Placed], sign: int = 1) -> None:
         for each in placements:
-            job = each.job
-            each.room.add(job, each.pools, sign)
-            amounts = {resource: sign * amount for resource, amount in job.amounts.items()}
-            for queue in job.queue.lineage:
-                use = queue.use[each.room.partition]
-                use.total.update(amounts)
-                use.by_user[job.user].update(amounts)
-                if job.spec.master:
-                    use.masters.update(amounts)
+            host = each.host
+            self.floors[host.partition].add(self.rooms[host.name], each, sign)
+            self.share(each.job.queue, host.partition).add(each.job, sign)
 
     @contextmanager
-    def without(self, placements: Iterable[Placed]) -> Iterator[None]:
-        placements = list(placements)
-        self.add(placements, -1)
-        try:
-            yield
-        finally:
-            self.add(placements)
+    def what_if(self) -> Iterator[Callable[[Iterable[Placed]], None]]:
+        """Gives a function that leaves exactly this work out, until its next call or the block's end."""
+        absent: set[Placed] = set()
 
-    @contextmanager
-    def once_released(self) -> Iterator[None]:
-        for room in self.rooms:
-            room.add_releasing(-1)
-        try:
-            yield
-        finally:
-            for room in self.rooms:
-                room.add_releasing(1)
+        def without(placements: Iterable[Placed]) -> None:
+            nonlocal absent
+            before, absent = absent, set(placements)
+            self.add(before - absent)
+            self.add(absent - before, -1)
 
-    def find(self, request: Request, partition: str, rooms: Sequence[Room] | None = None) -> list[Placed] | None:
-        if over_limit(request, partition):
+        try:
+            yield without
+        finally:
+            self.add(absent)
+
+    def find(
+        self,
+        request: Request,
+        honoured: Honoured = NO_RESERVATIONS,
+        partition: str | None = None,
+        nodes: Collection[str] | None = None,
+    ) -> list[Placed] | None:
+        """Room for the request within its queue's limits, in its own partition unless another is named."""
+        partition = request.partition if partition is None else partition
+        if self.share(request.queue, partition).over_limit(request, honoured):
             return None
-        return place(request.jobs, self.rooms_in(partition) if rooms is None else rooms, request.reserved_nodes)
+        return self.place(request, honoured, partition, nodes)
+
+    def place(
+        self, request: Request, honoured: Honoured, partition: str, nodes: Collection[str] | None = None
+    ) -> list[Placed] | None:
+        """A room for each job, whatever the limits. The rooms are left as they were."""
+        floor = self.floors[partition]
+        among = floor.everywhere if nodes is None else floor.named(nodes)
+        preferred = among & floor.named(request.reserved_nodes) if request.reservation else 0
+
+        def choices(job: Job) -> Iterator[Placed]:
+            for tier in _tiers(floor, job, among, preferred):
+                for room, pools in floor.fitting(job.shape, tier):
+                    beside = honoured.on(room.host.name)
+                    if (found := room.fit(job.shape, beside) if beside else pools) is not None:
+                        yield Placed(job, room.host, found)
+
+        if len(request.jobs) == 1:
+            return list(islice(choices(request.first), 1)) or None
+        return self._pack(request, floor, choices)
+
+    def _pack(self, gang: Request, floor: Floor, choices: Callable[[Job], Iterator[Placed]]) -> list[Placed] | None:
+        jobs: Sequence[Job] = gang.jobs
+        retries = 0  # among jobs of one shape, another choice would fit no more of them
+        if not gang.is_even:
+            retries = MAX_RETRIES
+            counts = {shape: len(list(choices(job))) for shape, job in {job.shape: job for job in jobs}.items()}
+            jobs = sorted(jobs, key=lambda job: (counts[job.shape], -job.shape.device_count, -job.amounts.get(CPU, 0)))
+
+        def add(each: Placed, sign: int) -> None:
+            floor.add(self.rooms[each.host.name], each, sign)
+
+        placed: list[Placed] = []
+        untried: list[list[Placed]] = []
+        while len(placed) < len(jobs):
+            if len(untried) == len(placed):
+                untried.append(list(islice(choices(jobs[len(placed)]), retries + 1)))
+            if untried[-1]:
+                placed.append(untried[-1].pop(0))
+                add(placed[-1], 1)
+            elif placed and retries:
+                retries -= 1
+                untried.pop()
+                add(placed.pop(), -1)
+            else:
+                break
+        for each in placed:
+            add(each, -1)
+        return placed if len(placed) == len(jobs) else None
 
 
-def over_limit(request: Request, partition: str) -> Wait | None:
-    """The limit that the request would break now. Its reason is NeverFits if it would do so alone."""
-    leaf, amounts = request.queue, request.amounts
-    use = leaf.use[partition]
-    checks = [
-        ("QueueMaximum", f"the maximum of queue {each.name}", limits, amounts, each.use[partition].claimed())
-        for each in leaf.lineage
-        if (limits := each.maximum(partition))
-    ]
-    if limits := leaf.user_maximum(partition):
-        checks.append(("UserLimit", f"the user limit of queue {leaf.name}", limits, amounts, use.claimed(request.user)))
-    if leaf.spec.master_share_percent is not None and +use.masters:
-        limits = {name: most * leaf.spec.master_share_percent / 100 for name, most in leaf.ceiling(partition).items()}
-        masters = total(job for job in request.jobs if job.spec.master)
-        checks.append(("MasterShare", f"the master share of queue {leaf.name}", limits, masters, use.masters))
-
-    broken = [
-        (reason != "MasterShare" and wanted[name] > most, reason, f"{limit}, {to_quantity(name, int(most))} {name}")
-        for reason, limit, limits, wanted, used in checks
-        for name, most in limits.items()
-        if name in wanted and used[name] + wanted[name] > most
-    ]
-    if not broken:
-        return None
-    alone, reason, limit = max(broken)
-    return (
-        Wait("NeverFits", f"it can never fit: it is over {limit}")
-        if alone
-        else Wait(reason, f"it would go over {limit}")
-    )
+def _tiers(floor: Floor, job: Job, among: int, preferred: int) -> list[int]:
+    """The nodes that it had reserved come first, and those that have failed it last."""
+    status = job.status
+    if not (preferred or status.tried_nodes or status.previous_node):
+        return [among]
+    tried = status.tried_nodes or [status.previous_node or ""]
+    by_luck = [~floor.named(tried), *(floor.named([name]) for name in tried)]
+    return [rooms & part for rooms in (preferred, among & ~preferred) for part in by_luck]

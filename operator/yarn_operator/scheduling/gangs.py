@@ -31,7 +31,7 @@ def review(name: str, members: Sequence[Job], waiting: Sequence[Job], taken_back
     if not unfinished:
         return Review()
     # A member that has finished still counts, unless it belongs to an earlier use of the application.
-    oldest = min(job.age[0] for job in unfinished)
+    oldest = min(job.allocation.metadata.creation_timestamp for job in unfinished)
     tries = {job.allocation.metadata.labels.get(RETRY_LABEL) for job in unfinished}
     members = [job for job in members if job.allocation.metadata.labels.get(RETRY_LABEL) in tries]
     done = sum(job.status.phase.finished and (job.status.completion_time or oldest) >= oldest for job in members)
@@ -50,7 +50,7 @@ def review(name: str, members: Sequence[Job], waiting: Sequence[Job], taken_back
         broken = Evict("GangBroken", f"{requeued[0].name}, of its gang, was requeued")
         return Review(dict.fromkeys(bound, broken) | dict.fromkeys(waiting, _rest_stopping(name)))
 
-    first = sorted(waiting, key=lambda job: (not job.spec.master, job.age))[:lacking]
+    first = sorted(waiting, key=lambda job: (not job.is_master, job.age))[:lacking]
     if stopping:
         wait = _rest_stopping(name)
     elif len(first) < lacking:

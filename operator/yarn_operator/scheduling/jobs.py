@@ -1,92 +1,61 @@
 """An allocation as the scheduler sees it, once its application and its queue have had their say."""
 
-from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
-from functools import cached_property
 
 from yarn_operator.api.allocation import DeviceAllocation, Grant
 from yarn_operator.api.application import YarnApplication
-from yarn_operator.api.quantity import Amounts, is_device, to_amount, to_amounts, to_quantities, to_quantity
+from yarn_operator.api.quantity import Amounts, is_device, to_amount, to_quantities, to_quantity
+from yarn_operator.api.queue import DEFAULT_QUEUE
 from yarn_operator.scheduling.decisions import Wait
-from yarn_operator.scheduling.queues import Queue
+from yarn_operator.scheduling.queues import Queue, QueueTree
+from yarn_operator.scheduling.shapes import PodTerms, Shapes
+
+SUSPENDED = Wait("Suspended", "spec.suspend is set; clear it to run")
+_NO_TERMS = Grant()
 
 
-@dataclass(frozen=True)
-class PodTerms:
-    """What Kubernetes has to say about a Pod's allocation."""
-
-    requests: Amounts = field(default_factory=dict)
-    unfit: Mapping[str, str] = field(default_factory=dict)  # by node, what is wrong there; it follows "has"
-    refusal: Wait | None = None
-    protected: bool = False  # it could not be evicted now
-
-
-@dataclass(eq=False)
 class Job:
-    allocation: DeviceAllocation
-    application: YarnApplication | None
-    queue: Queue
-    arrival: int  # creation times are whole seconds, so equals keep the order in which we heard of them
-    pod: PodTerms | None = None
+    def __init__(
+        self,
+        allocation: DeviceAllocation,
+        application: YarnApplication | None,
+        queue: Queue,
+        arrival: int,
+        pod: PodTerms | None,
+        shapes: Shapes,
+    ) -> None:
+        metadata, spec, status = allocation.metadata, allocation.spec, allocation.status
+        self.allocation, self.spec, self.status = allocation, spec, status
+        self.application, self.queue, self.pod = application, queue, pod
+        self.user = metadata.namespace
+        self.group = f"{self.user}/{spec.application}" if spec.application else None
+        # Creation times are whole seconds, so equals keep the order in which we heard of them.
+        self.arrival = arrival
+        self.age = int(metadata.creation_timestamp.timestamp()) * 2**32 + arrival
+        self.gang_size = application.spec.min_members if application else 1
+        self.priority = min(spec.priority or (application.spec.priority if application else 0), queue.max_priority)
 
-    def __post_init__(self) -> None:
-        self.spec, self.status = self.allocation.spec, self.allocation.status
-        self.user = self.allocation.metadata.namespace
-        self.name = f"{self.user}/{self.allocation.name}"
-        self.group = f"{self.user}/{self.spec.application}" if self.spec.application else None
-        self.age = self.allocation.metadata.creation_timestamp, self.arrival
-        self.ports = self.spec.host_ports
-        self.amounts = self.allocation.amounts
-        if not self.status.phase.active:
-            least = to_amounts(ChainMap(*(each.spec.minimum_allocation or {} for each in reversed(self.queue.lineage))))
-            raised = (each for each in least if each in self.amounts or not is_device(each))
-            self.amounts |= {each: max(least[each], self.amounts.get(each, 0)) for each in raised}
-
-    @cached_property
-    def priority(self) -> int:
-        asked = self.spec.priority or (self.application.spec.priority if self.application else 0)
-        limit = self.queue.inherited(lambda spec: spec.max_priority)
-        return asked if limit is None else min(asked, limit)
-
-    @cached_property
-    def grant(self) -> Grant:
-        """The terms on which it runs, or would be bound now."""
-        if self.status.phase.active:
-            return self.status.grant or Grant()
-        return Grant(
-            resources=to_quantities(self.amounts) if self.amounts != self.spec.amounts else None,
-            default_deadline_seconds=self.queue.inherited(lambda spec: spec.default_deadline_seconds),
-            max_deadline_seconds=self.queue.inherited(lambda spec: spec.max_deadline_seconds),
-        )
+        amounts = allocation.amounts
+        # The terms on which it runs, or would be bound now.
+        self.grant = (status.grant or _NO_TERMS) if status.phase.active else queue.grant
+        if queue.minimum and not status.phase.active:
+            raised = (each for each in queue.minimum if each in amounts or not is_device(each))
+            amounts |= {each: max(queue.minimum[each], amounts.get(each, 0)) for each in raised}
+            if amounts != spec.amounts:
+                self.grant = self.grant.but(resources=to_quantities(amounts))
+        most = application and application.spec.max_per_node
+        self.shape = shapes.of(spec, amounts, (self.group, most) if self.group and most else None, pod)
+        self.amounts = self.shape.amounts
+        self.is_hold, self.is_master = spec.is_hold, spec.master
+        self.deadline = self.grant.deadline(spec.active_deadline_seconds)
 
     @property
-    def deadline(self) -> int | None:
-        return self.grant.deadline(self.spec.active_deadline_seconds)
-
-    @property
-    def device_count(self) -> int:
-        return sum(amount for resource, amount in self.amounts.items() if is_device(resource))
-
-    @property
-    def gang_size(self) -> int:
-        return self.application.spec.min_members if self.application else 1
-
-    @property
-    def is_hold(self) -> bool:
-        return self.spec.is_hold
+    def name(self) -> str:
+        return f"{self.user}/{self.allocation.name}"
 
     @property
     def protected(self) -> bool:
         return self.is_hold or self.queue.protected or bool(self.pod and self.pod.protected)
-
-    @cached_property
-    def shape(self) -> str:
-        """Jobs of one shape fit the same nodes."""
-        spec, ports = self.spec, sorted(self.ports)
-        spread = self.group if self.application and self.application.spec.max_per_node else None
-        return repr((self.amounts, spec.runtime, spec.node_attributes, spec.device_attributes, ports, spread, self.pod))
 
     def refusal(self) -> Wait | None:
         """Why it cannot be considered at all."""
@@ -94,14 +63,14 @@ class Job:
             return SUSPENDED
         if self.pod and self.pod.refusal:
             return self.pod.refusal
-        if self.spec.application and not self.application:
+        if self.group and not self.application:
             return Wait("UnknownApplication", f"no YarnApplication in {self.user} is named {self.spec.application}")
         if self.queue.fault:
             return Wait(*self.queue.fault)
         if self.queue.children:
             children = ", ".join(each.name for each in self.queue.children)
             return Wait("ParentQueue", f"queue {self.queue.name} has children, so submit to one of them: {children}")
-        for queue in self.queue.lineage:
+        for queue in self.queue.gates:
             if queue.spec.namespaces and self.user not in queue.spec.namespaces:
                 return Wait("NotAllowed", f"queue {queue.name} does not list {self.user} among its namespaces")
             if queue.spec.stopped:
@@ -114,33 +83,70 @@ class Job:
         return None
 
 
-SUSPENDED = Wait("Suspended", "spec.suspend is set; clear it to run")
+class Intake:
+    """Makes jobs of allocations. `default_queues` are by namespace, and `pods` by the allocation's UID."""
+
+    def __init__(
+        self,
+        tree: QueueTree,
+        applications: Iterable[YarnApplication],
+        default_queues: Mapping[str, str],
+        pods: Mapping[str, PodTerms],
+    ) -> None:
+        self.default_queues = default_queues
+        self._tree, self._pods, self._shapes = tree, pods, Shapes()
+        self._applications = {(each.metadata.namespace, each.name): each for each in applications}
+
+    def job(self, allocation: DeviceAllocation, arrival: int) -> Job:
+        spec, status, metadata = allocation.spec, allocation.status, allocation.metadata
+        application = self._applications.get((metadata.namespace, spec.application)) if spec.application else None
+        queue = (
+            (status.queue if status.phase.active else None)  # bound work stays in the queue that admitted it
+            or spec.queue
+            or (application.spec.queue if application else None)
+            or self.default_queues.get(metadata.namespace)
+            or DEFAULT_QUEUE
+        )
+        return Job(
+            allocation, application, self._tree.named(queue), arrival, self._pods.get(metadata.uid), self._shapes
+        )
 
 
-def total(jobs: Iterable[Job]) -> Amounts:
-    amounts: Counter[str] = Counter()
-    for job in jobs:
-        amounts.update(job.amounts)
-    return dict(amounts)
+def total(parts: Iterable[Amounts]) -> Amounts:
+    amounts: Amounts = {}
+    for part in parts:
+        for resource, amount in part.items():
+            amounts[resource] = amounts.get(resource, 0) + amount
+    return amounts
 
 
 class Request:
     """What starts all at once or not at all: one job, or the members that a gang lacks."""
 
     def __init__(self, jobs: Sequence[Job], is_gang: bool = False) -> None:
-        self.jobs = jobs
-        self.is_gang = is_gang
-        self.amounts = total(jobs)
-        self.queue, self.user, self.partition = jobs[0].queue, jobs[0].user, jobs[0].spec.partition
-        self.name = jobs[0].name
-        self.priority = max(job.priority for job in jobs)
-        self.age: tuple[datetime, int] = min(job.age for job in jobs)
-        # As the last pass left it.
-        self.reservation = next((job.status.reservation for job in jobs if job.status.reservation), None)
-        self.reserved_nodes = {job.status.reservation.node for job in jobs if job.status.reservation}
+        self.jobs, self.is_gang = jobs, is_gang
+        self.first = first = jobs[0]
+        self.queue, self.user, self.partition = first.queue, first.user, first.spec.partition
+        self.amounts, self.priority, self.age = first.amounts, first.priority, first.age
+        self.device_kinds = first.shape.device_kinds
+        self.reservation = first.status.reservation  # as the last pass left it
+        self.deadline = None if first.is_hold else first.deadline  # a hold is not ours to stop
+        members: object = first.shape, first.is_master, first.is_hold
+        if len(jobs) > 1:
+            deadlines = [0 if job.is_hold else job.deadline or 0 for job in jobs]
+            self.deadline = max(deadlines) if all(deadlines) else None
+            members = tuple((job.shape, job.is_master, job.is_hold) for job in jobs)
+            self.amounts = total(job.amounts for job in jobs)
+            self.priority, self.age = max(job.priority for job in jobs), min(job.age for job in jobs)
+            self.device_kinds = frozenset(filter(is_device, self.amounts))
+            self.reservation = next(filter(None, (job.status.reservation for job in jobs)), None)
+        # Between changes, requests that are alike get the same answer.
+        self.likeness = self.queue, self.user, self.partition, self.priority, self.deadline, first.group, members
 
     @property
-    def deadline(self) -> int | None:
-        """A hold is not ours to stop, so it has none that counts."""
-        deadlines = [0 if job.is_hold else job.deadline or 0 for job in self.jobs]
-        return max(deadlines) if all(deadlines) else None
+    def reserved_nodes(self) -> set[str]:
+        return {job.status.reservation.node for job in self.jobs if job.status.reservation}
+
+    @property
+    def is_even(self) -> bool:
+        return len({job.shape for job in self.jobs}) == 1

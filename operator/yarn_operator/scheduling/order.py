@@ -2,42 +2,79 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from heapq import heappop, heappush, heapreplace
+from math import inf
 
 from yarn_operator.scheduling.jobs import Request
-from yarn_operator.scheduling.queues import Queue
+from yarn_operator.scheduling.shares import Share
+
+Entry = tuple[float, float, float, str, Share]  # its standing, the age of its oldest, and its name
 
 
-def _next_user(queue: Queue, partition: str, lines: dict[str, deque[Request]]) -> str:
-    share = queue.user_share(partition, lines)
+class Line:
+    """The requests of one queue: by user limit, priority and age. They are not read until it is opened."""
 
-    def rank(user: str) -> tuple[object, ...]:
-        first, used = lines[user][0], queue.use[partition].by_user[user]
-        at_limit = any(used[each] >= share[each] > 0 for each in share if each in first.amounts)
-        if queue.spec.preemption.within_queue == "PriorityFirst":
-            return -first.priority, at_limit, first.age
-        return at_limit, -first.priority, first.age
+    def __init__(self, share: Share, requests: Iterable[Request]) -> None:
+        self.share = share
+        self.oldest: float | None = inf  # None once it is empty
+        self._requests = requests
+        self._by_user: dict[str, deque[Request]] | None = None
 
-    return min(lines, key=rank)
+    def open(self) -> "Line":
+        if self._by_user is None:
+            self._by_user, apart = defaultdict(deque), self.share.limits_users
+            for request in sorted(self._requests, key=lambda each: (-each.priority, each.age)):
+                self._by_user[request.user if apart else ""].append(request)
+            self._look_at_heads(self._by_user)
+        return self
+
+    def _look_at_heads(self, lines: dict[str, deque[Request]]) -> None:
+        self.oldest = min([line[0].age for line in lines.values()]) if lines else None
+
+    def take(self) -> Request | None:
+        if not (lines := self.open()._by_user):
+            return None
+        user = self._next_user(lines) if len(lines) > 1 else next(iter(lines))
+        request = lines[user].popleft()
+        if not lines[user]:
+            del lines[user]
+        self._look_at_heads(lines)
+        return request
+
+    def _next_user(self, lines: dict[str, deque[Request]]) -> str:
+        fair = self.share.user_share(lines)
+        by_priority = self.share.queue.spec.preemption.within_queue == "PriorityFirst"
+
+        def rank(user: str) -> tuple[object, ...]:
+            first, used = lines[user][0], self.share.by_user[user]
+            at_limit = any(used[each] >= fair[each] > 0 for each in fair if each in first.amounts)
+            return (-first.priority, at_limit, first.age) if by_priority else (at_limit, -first.priority, first.age)
+
+        return min(lines, key=rank)
 
 
-def in_turn(requests: Iterable[Request], partition: str) -> Iterator[Request]:
-    """The queue furthest under its guarantee, from the root down; inside it by user limit, priority and age."""
-    waiting: dict[Queue, dict[str, deque[Request]]] = defaultdict(lambda: defaultdict(deque))
-    for request in sorted(requests, key=lambda each: (-each.priority, each.age)):
-        waiting[request.queue][request.user].append(request)
-    ranks: dict[Queue, tuple[tuple[float, float], tuple[datetime, int]]] = {}
-    while waiting:
-        ranks.clear()
-        for leaf, lines in waiting.items():
-            oldest = min(line[0].age for line in lines.values())
-            for queue in leaf.lineage[1:]:
-                rank = queue.standing(partition), oldest
-                ranks[queue] = min(rank, ranks.get(queue, rank))
-        leaf = min(waiting, key=lambda leaf: [ranks[queue] for queue in leaf.lineage[1:]])
-        user = _next_user(leaf, partition, waiting[leaf])
-        yield waiting[leaf][user].popleft()
-        if not waiting[leaf][user]:
-            del waiting[leaf][user]
-        if not waiting[leaf]:
-            del waiting[leaf]
+def in_turn(lines: Iterable[Line]) -> Iterator[Request]:
+    """From the root down, the queue furthest under its guarantee; of equals, the one whose next request is older."""
+    leaves = {line.share: line for line in lines if line.oldest is not None}
+    # For each parent, a heap of those of its children below which something waits.
+    heaps: dict[Share | None, list[Entry]] = defaultdict(list)
+
+    def entry(share: Share) -> Entry | None:
+        oldest = leaves[share].oldest if share in leaves else heaps[share][0][2] if heaps[share] else None
+        return None if oldest is None else (*share.standing, oldest, share.queue.name, share)
+
+    everyone = {share for leaf in leaves for share in leaf.lineage}
+    for share in sorted(everyone, key=lambda share: -len(share.lineage)):
+        if first := entry(share):
+            heappush(heaps[share.parent], first)
+    while heaps[None]:
+        share = heaps[None][0][-1]
+        while share not in leaves:
+            share = heaps[share][0][-1]
+        if request := leaves[share].take():
+            yield request
+        for each in reversed(share.lineage):  # a turn changes no other queue's use
+            if again := entry(each):
+                heapreplace(heaps[each.parent], again)
+            else:
+                heappop(heaps[each.parent])

@@ -1,21 +1,28 @@
 """Whether preemption helps: victims are taken only where the request then fits, and only those that it needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, combinations
+from itertools import chain, combinations, islice
+from math import ceil
 
-from yarn_operator.scheduling.cluster import Cluster, Placed, over_limit
+from yarn_operator.scheduling.cluster import Cluster
 from yarn_operator.scheduling.jobs import Request
-from yarn_operator.scheduling.room import Misfit, Room
+from yarn_operator.scheduling.reservations import Honoured
+from yarn_operator.scheduling.room import Placed
 from yarn_operator.scheduling.victims import Victim, Victims
 
 EVERY_SET_UP_TO = 10
+FIRST_VICTIMS = 32  # more are looked at only if no set of these will do
+NODES_COMPARED = 32
+Harm = tuple[int, int, int]  # the masters, the jobs, and the place in order of the last victim
+LEAST_HARM = (0, 1, 0)
+Scope = tuple[Harm, Collection[str] | None, Sequence[Victim]]  # the least harm there; the nodes; victims to try
 
 
 def _members(victims: Iterable[Victim]) -> list[Placed]:
     """Each once, though a gang's spare member is also part of the whole gang."""
-    return list(dict.fromkeys(member for victim in victims for member in victim.members))
+    return list(dict.fromkeys([member for victim in victims for member in victim.members]))
 
 
 @dataclass
@@ -29,35 +36,39 @@ class Preemption:
 
 
 class _Search:
-    def __init__(self, cluster: Cluster, request: Request, victims: Victims, rooms: Sequence[Room]) -> None:
-        self._cluster = cluster
-        self._request = request
-        self._victims = victims
-        self._rooms = rooms
+    def __init__(self, soon: Cluster, request: Request, victims: Victims, honoured: Honoured) -> None:
+        self._soon, self._request, self._victims, self._honoured = soon, request, victims, honoured
+        self.is_limited = bool(soon.share_of(request).over_limit(request, honoured))  # then a victim anywhere may help
 
-    def _try(self, gone: Sequence[Victim], heed_shares: bool = True) -> Preemption | None:
-        with self._cluster.without(_members(gone)):
-            if heed_shares and not self._victims.leaves_shares(gone):
-                return None
-            placements = self._cluster.find(self._request, self._request.partition, self._rooms)
-        return Preemption(list(gone), placements) if placements else None
+    def _in(
+        self, nodes: Collection[str] | None, candidates: Sequence[Victim], without: Callable[[list[Placed]], None]
+    ) -> Preemption | None:
+        def leaves_shares(gone: Sequence[Victim]) -> bool:
+            without(_members(gone))
+            return self._victims.leave_shares(gone)
 
-    def _in_order(self, candidates: Sequence[Victim]) -> Preemption | None:
-        taken: list[Victim] = []
-        for victim in candidates:
-            with self._cluster.without(_members([*taken, victim])):
-                if not self._victims.leaves_shares([*taken, victim]):
-                    continue
-            taken.append(victim)
-            if found := self._try(taken):
-                for spared in reversed(taken[:-1]):
-                    found = self._try([each for each in found.victims if each is not spared]) or found
-                return found
-        return None
+        def fitted(gone: Sequence[Victim]) -> Preemption | None:
+            without(_members(gone))
+            placements = self._soon.find(self._request, self._honoured, nodes=nodes)
+            return Preemption(list(gone), placements) if placements else None
 
-    def run(self, candidates: Sequence[Victim]) -> Preemption | None:
-        if not self._try(candidates, heed_shares=False):
+        def tried(gone: Sequence[Victim]) -> Preemption | None:
+            return fitted(gone) if leaves_shares(gone) else None
+
+        def in_order(order: Sequence[Victim]) -> Preemption | None:
+            taken: list[Victim] = []
+            for victim in order:
+                if leaves_shares([*taken, victim]):
+                    taken.append(victim)
+                    if found := fitted(taken):
+                        for spared in reversed(taken[:-1]):
+                            found = tried([each for each in found.victims if each is not spared]) or found
+                        return found
             return None
+
+        with_all = fitted(candidates)
+        if not with_all or len(candidates) == 1:
+            return with_all
         # Taking a small victim first can use up the excess that a larger, sufficient one needed.
         leads = {frozenset(each.amounts.items()): each for each in reversed(candidates)}.values()
         orders = (
@@ -65,44 +76,68 @@ class _Search:
         )
         few = candidates[:EVERY_SET_UP_TO]
         sets = (each for size in range(2, len(few) + 1) for each in combinations(few, size))
-        return next(filter(None, chain(map(self._in_order, orders), map(self._try, sets))), None)
+        return next(filter(None, chain(map(in_order, orders), map(tried, sets))), None)
+
+    def _least_harm(self, node: str, here: Sequence[Victim], places: dict[Victim, int]) -> Harm | None:
+        """Going by amounts alone. None if all these victims would not be enough."""
+        free, jobs, last = self._soon.rooms[node].free, 1, 0
+        for resource, amount in self._request.amounts.items():
+            if (lacking := amount - free.get(resource, 0)) <= 0:
+                continue
+            sizes = [
+                (member.job.amounts.get(resource, 0), victim)
+                for victim in here
+                for member in victim.members
+                if member.host.name == node
+            ]
+            freed = 0
+            enough = next((victim for size, victim in sizes if (freed := freed + size) >= lacking), None)
+            if enough is None:
+                return None
+            jobs, last = max(jobs, ceil(lacking / max(size for size, _ in sizes))), max(last, places[enough])
+        return 0, jobs, last
+
+    def _scopes(self, places: dict[Victim, int]) -> Iterator[Scope]:
+        everyone = list(places)
+        by_node: dict[str, list[Victim]] = defaultdict(list)
+        for victim in everyone:
+            for node in dict.fromkeys([member.host.name for member in victim.members]):
+                by_node[node].append(victim)
+        if len(self._request.jobs) > 1:
+            yield LEAST_HARM, None, list(dict.fromkeys(chain(*sorted(by_node.values(), key=len))))
+        else:
+            for node, here in by_node.items():
+                if least := self._least_harm(node, here, places):
+                    yield least, [node], list(dict.fromkeys([*here, *everyone])) if self.is_limited else here
+        if self.is_limited or len(self._request.jobs) > 1:
+            yield LEAST_HARM, None, everyone
+
+    def among(self, candidates: Sequence[Victim]) -> tuple[Harm, Preemption] | None:
+        places = {victim: index for index, victim in enumerate(candidates)}
+        best = None
+        scopes = sorted(self._scopes(places), key=lambda scope: scope[0])
+        with self._soon.what_if() as without:
+            for compared, (least, nodes, order) in enumerate(scopes):
+                if best and (best[0] <= least or compared >= NODES_COMPARED):
+                    break
+                if plan := self._in(nodes, order, without):
+                    gone = plan.victims
+                    harm = sum(each.is_master for each in gone), len(plan.stopped), max(places[each] for each in gone)
+                    best = (harm, plan) if not best or harm < best[0] else best
+        return best
 
 
-def _scopes(cluster: Cluster, request: Request, victims: Victims) -> Iterator[tuple[list[Room], list[Victim]]]:
-    """Rooms to fit in, each with the victims to try for that, in order."""
-    everywhere, everyone = cluster.rooms_in(request.partition), victims.in_order
-    by_room: dict[Room, list[Victim]] = defaultdict(list)
-    for victim in everyone:
-        for room in dict.fromkeys(member.room for member in victim.members):
-            by_room[room].append(victim)
-    limited = over_limit(request, request.partition) is not None  # then a victim on any node may help
-    if len(request.jobs) > 1:
-        yield everywhere, list(dict.fromkeys(each for group in sorted(by_room.values(), key=len) for each in group))
-    else:
-        for room, here in by_room.items():
-            if not isinstance(room.emptied.fit(request.jobs[0]), Misfit):
-                yield [room], list(dict.fromkeys([*here, *(everyone if limited else ())]))
-    if limited or len(request.jobs) > 1:
-        yield everywhere, everyone
-
-
-def find_preemption(cluster: Cluster, request: Request, victims: Victims) -> Preemption | None:
-    """Call this while the work that is already leaving is taken out of the cluster. That may be enough by itself."""
-    if not (victims.in_order or (request.reservation and request.reservation.preempting)):
-        return None
-    if placements := cluster.find(request, request.partition):
+def find_preemption(soon: Cluster, request: Request, victims: Victims, honoured: Honoured) -> Preemption | None:
+    """The work that is already leaving may be enough by itself."""
+    search = _Search(soon, request, victims, honoured)
+    in_order = victims.in_order(anywhere=search.is_limited)
+    candidates = list(islice(in_order, 1))
+    if candidates and (placements := soon.find(request, honoured)):
         return Preemption([], placements)
-    rank = {victim: index for index, victim in enumerate(victims.in_order)}
-
-    def harm(plan: Preemption) -> tuple[int, int, int]:
-        gone = plan.victims
-        return (
-            sum(each.is_master for each in gone),
-            len(plan.stopped),
-            max(map(rank.__getitem__, gone)),
-        )
-
-    plans = (
-        _Search(cluster, request, victims, rooms).run(order) for rooms, order in _scopes(cluster, request, victims)
-    )
-    return min(filter(None, plans), key=harm, default=None)
+    best = search.among(candidates) if candidates else None
+    while not (best and (best[0] == LEAST_HARM or len(candidates) > 1)):
+        if not (more := list(islice(in_order, max(FIRST_VICTIMS - 1, len(candidates))))):
+            break
+        candidates += more
+        best = search.among(candidates)
+    return best[1] if best else None

@@ -1,34 +1,20 @@
-"""The queue tree: each queue's guarantee, maximum and use in each partition."""
+"""The queue tree: each queue's rules, and its guarantee and maximum in each partition."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
+from yarn_operator.api.allocation import Grant
 from yarn_operator.api.cluster import ClusterSpec
 from yarn_operator.api.names import did_you_mean
-from yarn_operator.api.quantity import Amounts, is_device, to_amount
+from yarn_operator.api.quantity import Amounts, to_amount, to_amounts
 from yarn_operator.api.queue import DEFAULT_QUEUE, Capacity, QueuePreemption, QueueSpec, YarnQueue
 
 MAX_DEPTH = 32
 T = TypeVar("T")
+_NO_CAPACITY = Capacity()
 Limits = dict[str, float]  # half of three GPUs is one and a half
-
-
-@dataclass
-class Use:
-    """Of one queue in one partition, its children included."""
-
-    total: Counter[str] = field(default_factory=Counter)
-    reserved: Counter[str] = field(default_factory=Counter)
-    masters: Counter[str] = field(default_factory=Counter)
-    by_user: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    reserved_by_user: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def claimed(self, user: str | None = None) -> Counter[str]:
-        return self.by_user[user] + self.reserved_by_user[user] if user else self.total + self.reserved
 
 
 def resolve(shares: Mapping[str, int | str], whole: Mapping[str, float]) -> Limits:
@@ -41,14 +27,6 @@ def resolve(shares: Mapping[str, int | str], whole: Mapping[str, float]) -> Limi
     }
 
 
-def dominant_share(amounts: Mapping[str, float], whole: Mapping[str, float]) -> float:
-    return max((amounts.get(resource, 0) / size for resource, size in whole.items() if size), default=0)
-
-
-def _overflows(used: Counter[str], amounts: Amounts, limits: Limits) -> bool:
-    return any(used[each] + amounts[each] > limits[each] for each in amounts.keys() & limits.keys())
-
-
 class Queue:
     def __init__(self, name: str, spec: QueueSpec, totals: Mapping[str, Amounts]) -> None:
         self.name = name
@@ -56,7 +34,6 @@ class Queue:
         self.parent: Queue | None = None
         self.children: list[Queue] = []
         self.fault: tuple[str, str] | None = None  # a reason and a message; such a queue starts and loses nothing
-        self.use: dict[str, Use] = defaultdict(Use)
         self._totals = totals
         self._guarantees: dict[str, Limits] = {}
         self._maximums: dict[str, Limits] = {}
@@ -70,11 +47,36 @@ class Queue:
     def protected(self) -> bool:
         return any(each.spec.preemption.protected or each.fault for each in self.lineage)
 
-    def inherited(self, setting: Callable[[QueueSpec], T | None]) -> T | None:
+    @cached_property
+    def only_observes(self) -> bool:
+        return any(each.spec.preemption.observe_only for each in self.lineage)
+
+    @cached_property
+    def gates(self) -> list["Queue"]:
+        """Those of its lineage that may refuse a job outright."""
+        return [it for it in self.lineage if it.spec.namespaces or it.spec.stopped or it.spec.maximum_allocation]
+
+    @cached_property
+    def minimum(self) -> Amounts:
+        return to_amounts(ChainMap(*(each.spec.minimum_allocation or {} for each in reversed(self.lineage))))
+
+    @cached_property
+    def max_priority(self) -> int:
+        limit = self._inherited(lambda spec: spec.max_priority)
+        return 2**31 if limit is None else limit
+
+    @cached_property
+    def grant(self) -> Grant:
+        return Grant(
+            default_deadline_seconds=self._inherited(lambda spec: spec.default_deadline_seconds),
+            max_deadline_seconds=self._inherited(lambda spec: spec.max_deadline_seconds),
+        )
+
+    def _inherited(self, setting: Callable[[QueueSpec], T | None]) -> T | None:
         return next((value for each in reversed(self.lineage) if (value := setting(each.spec)) is not None), None)
 
     def capacity(self, partition: str) -> Capacity:
-        return next((each for each in self.spec.capacity if each.partition == partition), Capacity())
+        return next((each for each in self.spec.capacity if each.partition == partition), _NO_CAPACITY)
 
     def stated_guarantee(self, partition: str) -> Limits:
         """What its children's percentages are of: its own guarantee or, where it names none, its parent's."""
@@ -115,41 +117,6 @@ class Queue:
         shares = self.spec.user_limit.maximum
         return resolve(shares, self.ceiling(partition)) if shares else {}
 
-    def standing(self, partition: str) -> tuple[float, float]:
-        """Lower is further under its guarantee. Queues with none come last, by their share of the partition."""
-        used, guarantee = self.use[partition].total, self.guarantee(partition)
-        whole = self._totals.get(partition, {})
-        return dominant_share(used, guarantee) if guarantee else math.inf, dominant_share(used, whole)
-
-    def would_overflow(self, partition: str, amounts: Amounts) -> bool:
-        return _overflows(self.use[partition].total, amounts, self.maximum(partition))
-
-    def user_would_overflow(self, partition: str, user: str, amounts: Amounts) -> bool:
-        return _overflows(self.use[partition].by_user[user], amounts, self.user_maximum(partition))
-
-    def is_owed(self, partition: str, amounts: Amounts) -> bool:
-        """Whether these amounts would be within its guarantee."""
-        used, guarantee = self.use[partition].total, self.guarantee(partition)
-        named = amounts.keys() & guarantee.keys()
-        return bool(named) and not _overflows(used, amounts, guarantee)
-
-    def keeps_guarantee(self, partition: str, lost: Amounts) -> bool:
-        """Asked after it has lost these amounts. It must keep its dominant share, and every guaranteed device."""
-        used, guarantee = self.use[partition].total, self.guarantee(partition)
-        kept = {each: used[each] >= guarantee[each] for each in lost.keys() & guarantee.keys()}
-        return not kept or (any(kept.values()) and all(kept[each] for each in kept if is_device(each)))
-
-    def user_share(self, partition: str, waiting_users: Iterable[str]) -> Limits:
-        """One user's fair part, as in YARN: an equal one, but no less than minimumPercent. Empty: no such limit."""
-        percent, use = self.spec.user_limit.minimum_percent, self.use[partition]
-        if percent is None and self.spec.preemption.within_queue != "UserLimitFirst":
-            return {}
-        users = {*waiting_users, *(user for user, amounts in use.by_user.items() if +amounts)}
-        part = max((percent or 0) / 100, 1 / max(1, len(users)))
-        guarantee, used = self.guarantee(partition), +use.total
-        counted = guarantee or [each for each in used if is_device(each)] or used
-        return {each: round(part * max(guarantee.get(each, 0), used[each]), 6) for each in counted}
-
 
 class QueueTree:
     def __init__(self, queues: Iterable[YarnQueue], cluster: ClusterSpec, totals: Mapping[str, Amounts]) -> None:
@@ -183,9 +150,6 @@ class QueueTree:
                 return "TooDeep", f"queue {queue.name} is more than {MAX_DEPTH} levels down: flatten the tree"
             path.append(parent)
         return None
-
-    def __iter__(self) -> Iterator[Queue]:
-        return iter(self._queues.values())
 
     def named(self, name: str) -> Queue:
         """One that does not exist still gets a stand-in, as it may have been deleted with work in it."""

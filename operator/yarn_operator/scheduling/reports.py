@@ -2,20 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from yarn_operator.api.application import ApplicationStatus, PreemptionFigures, YarnApplication
 from yarn_operator.api.base import Json, condition
 from yarn_operator.api.cluster import ClusterStatus, YarnCluster
 from yarn_operator.api.quantity import CPU, MEMORY, Amounts, is_device, to_amounts, to_quantities, to_quantity
 from yarn_operator.api.queue import PartitionUsage, Quantities, QueueStatus, UserUsage, YarnQueue
-from yarn_operator.scheduling.cluster import Cluster
 from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.jobs import Job, total
 from yarn_operator.scheduling.queues import Queue
-from yarn_operator.scheduling.reservations import keeping
 from yarn_operator.scheduling.scheduler import Scheduler
+from yarn_operator.scheduling.work import Work
 
 SMALLEST = {CPU: 1, MEMORY: 6 * 2**20}  # Docker's least; a device's is one
 State = Literal["staying", "leaving", "waiting", "reserved", "preempting"]
@@ -24,15 +22,18 @@ RESERVED: tuple[State, ...] = ("reserved", "preempting")
 PENDING: tuple[State, ...] = ("waiting", *RESERVED)
 
 
-@dataclass(frozen=True)
-class _Entry:
-    job: Job
+class _Entry(NamedTuple):
+    """The jobs of one user that are in one state."""
+
     partition: str
+    user: str
     state: State
+    jobs: list[Job]
+    amounts: Amounts
 
 
 def _amounts(entries: Iterable[_Entry], states: Iterable[State]) -> Amounts:
-    return total(each.job for each in entries if each.state in states)
+    return total(each.amounts for each in entries if each.state in states)
 
 
 def _sum(entries: Iterable[_Entry], *states: State) -> Quantities:
@@ -40,50 +41,54 @@ def _sum(entries: Iterable[_Entry], *states: State) -> Quantities:
 
 
 def _counts(entries: list[_Entry]) -> Json:
-    running = sum(each.state in USED for each in entries)
-    return {"running_count": running, "pending_count": len(entries) - running}
+    states = {"running_count": USED, "pending_count": PENDING}
+    return {field: sum(len(each.jobs) for each in entries if each.state in it) for field, it in states.items()}
 
 
 def _rounded(limits: Mapping[str, float]) -> Quantities:
     return to_quantities({resource: int(amount) for resource, amount in limits.items()})
 
 
-def _free_room(cluster: Cluster) -> dict[str, Counter[str]]:
-    free: dict[str, Counter[str]] = defaultdict(Counter)
-    for room in cluster.rooms:
-        if not room.closed:
-            free[room.partition].update({name: max(0, room.free(name)) for name in room.resources})
+def _free_room(work: Work) -> dict[str, Amounts]:
+    free: dict[str, Amounts] = defaultdict(lambda: defaultdict(int))
+    for room in work.now.rooms.values():
+        for name, amount in () if room.host.closed else room.free.items():
+            free[room.host.partition][name] += max(0, amount)
     return free
 
 
 class Reports:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._cluster = cluster = scheduler.cluster
-        self._free = _free_room(cluster)
-        with keeping(scheduler.reserved.values()):
-            self._unreserved = _free_room(cluster)
+        self._work = work = scheduler.work
+        self._free = self._unreserved = _free_room(work)
+        if reserved := [placed for here in scheduler.reserved.on.values() for _, placed in here]:
+            work.now.add(reserved)
+            self._unreserved = _free_room(work)
+            work.now.add(reserved, -1)
 
-        states: dict[Job, State] = {job: "reserved" for request in scheduler.reserved for job in request.jobs}
-        states |= {job: "preempting" for request in scheduler.preempting for job in request.jobs}
-        entries = [
-            _Entry(each.job, each.room.partition, "leaving" if cluster.leaving.get(each) else "staying")
-            for each in cluster.running
-        ]
+        states: dict[Job, State] = {job: "reserved" for request in scheduler.reserved.of for job in request.jobs}
+        states |= {job: "preempting" for request in work.preempting for job in request.jobs}
+        alike: dict[tuple[Queue, str | None, str, str, State], list[Job]] = defaultdict(list)
+        for job, placed in work.running.items():
+            state: State = "leaving" if work.leaving.get(placed) else "staying"
+            alike[job.queue, job.group, placed.host.partition, job.user, state].append(job)
         for job, decision in scheduler.decisions.items():
             if isinstance(decision, Wait) and not job.spec.suspend:
-                entries.append(_Entry(job, job.spec.partition, states.get(job, "waiting")))
+                alike[job.queue, job.group, job.spec.partition, job.user, states.get(job, "waiting")].append(job)
         self._entries: dict[object, list[_Entry]] = defaultdict(list)
-        for entry in sorted(entries, key=lambda each: each.job.age):
-            for key in (entry.job.group, *entry.job.queue.lineage):
+        for (queue, group, partition, user, state), jobs in alike.items():
+            entry = _Entry(partition, user, state, jobs, total([job.amounts for job in jobs]))
+            for key in (group, *queue.lineage):
                 self._entries[key].append(entry)
 
     def _headroom(self, queue: Queue, partition: str, user: str | None = None) -> Amounts:
         if any(each.spec.stopped or each.fault for each in queue.lineage):
             return dict.fromkeys(self._unreserved[partition], 0)
-        limits = [(each.maximum(partition), each.use[partition].total) for each in queue.lineage]
-        if user:
-            limits.append((queue.user_maximum(partition), queue.use[partition].by_user[user]))
+        share = self._work.now.share(queue, partition)
+        limits = [(each.maximum, each.used) for each in share.lineage]
+        if user and not queue.children:
+            limits.append((share.user_maximum, share.by_user[user]))
         return {
             name: max(0, int(min([free, *(most[name] - used[name] for most, used in limits if name in most)])))
             for name, free in self._unreserved[partition].items()
@@ -97,7 +102,7 @@ class Reports:
         entries = [each for each in self._entries[queue] if each.partition == partition]
         by_user = defaultdict(list)
         for entry in entries:
-            by_user[entry.job.user].append(entry)
+            by_user[entry.user].append(entry)
         return PartitionUsage(
             partition=partition,
             guaranteed=_rounded(queue.guarantee(partition)),
@@ -115,7 +120,7 @@ class Reports:
             return queue.fault
         for capacity in queue.spec.capacity:
             partition = capacity.partition
-            if unknown := self._cluster.unknown_among(sorted({*capacity.guaranteed, *capacity.maximum})):
+            if unknown := self._work.unknown_among(sorted({*capacity.guaranteed, *capacity.maximum})):
                 return "UnknownResource", unknown
             promised, whole = queue.parent.promised_below(partition), queue.parent.stated_guarantee(partition)
             for resource, amount in queue.guarantee(partition).items():
@@ -130,7 +135,7 @@ class Reports:
         queue = self._scheduler.tree.named(resource.name)
         entries = self._entries[queue]
         partitions = sorted(
-            {each.partition for each in entries}.union(self._cluster.totals, (c.partition for c in queue.spec.capacity))
+            {each.partition for each in entries}.union(self._work.totals, (c.partition for c in queue.spec.capacity))
         )
         headroom: Counter[str] = Counter()
         guaranteed: Counter[str] = Counter()
@@ -150,24 +155,25 @@ class Reports:
         )
 
     def application(self, resource: YarnApplication) -> ApplicationStatus:
-        old, now = resource.status, self._cluster.now
+        old, now = resource.status, self._work.time
         entries = self._entries[f"{resource.metadata.namespace}/{resource.name}"]
-        first = entries[0] if entries else None
+        members = sorted(((job, each) for each in entries for job in each.jobs), key=lambda member: member[0].age)
+        first, place = members[0] if members else (None, None)
         used, seconds, until = _sum(entries, *USED), Counter(old.resource_seconds), old.accounted_until
         if used != old.used:
             elapsed = max(0, (now - (until or now)).total_seconds())
             for name, amount in to_amounts(old.used).items():
                 seconds[name] += round(amount * elapsed / (1000 if name == CPU else 1))
             until = now
-        waits = [wait for each in entries if isinstance(wait := self._scheduler.decisions.get(each.job), Wait)]
+        waits = [wait for job, _ in members if isinstance(wait := self._scheduler.decisions.get(job), Wait)]
         reason, message = (waits[0].reason, waits[0].message) if waits else ("Scheduled" if used else "NoMembers", "")
         return ApplicationStatus(
-            queue=first.job.queue.name if first else resource.spec.queue,
+            queue=first.queue.name if first else resource.spec.queue,
             used=used,
             reserved=_sum(entries, *RESERVED),
             needed=_sum(entries, *USED, *RESERVED),
             pending=_sum(entries, *PENDING),
-            headroom=to_quantities(self._headroom(first.job.queue, first.partition, first.job.user)) if first else {},
+            headroom=to_quantities(self._headroom(first.queue, place.partition, first.user)) if first and place else {},
             resource_seconds={name: min(amount, 2**63 - 1) for name, amount in seconds.items()},
             accounted_until=until,
             preemption=[
@@ -186,15 +192,14 @@ class Reports:
         )
 
     def cluster(self, resource: YarnCluster) -> ClusterStatus:
-        whole: Counter[str] = sum(map(Counter, self._cluster.totals.values()), Counter())
-        free: Counter[str] = sum(self._free.values(), Counter())
-        rooms = [room for room in self._cluster.rooms if room.counts]
+        whole, free = total(self._work.totals.values()), Counter(total(self._free.values()))
+        hosts = [host for host in self._work.hosts.values() if host.counts]
         least, most = (
             to_amounts(each or {}) for each in (resource.spec.minimum_allocation, resource.spec.maximum_allocation)
         )
-        largest = {name: max(room.largest(name) for room in rooms) for name in whole}
-        ready = sum(not room.closed for room in rooms)
-        message = f"{ready}/{len(self._cluster.rooms)} take work"
+        largest = {name: max(host.largest(name) for host in hosts) for name in whole}
+        ready = sum(not host.closed for host in hosts)
+        message = f"{ready}/{len(self._work.hosts)} take work"
         return ClusterStatus(
             total=to_quantities(whole),
             available=to_quantities({name: free[name] for name in whole}),

@@ -1,36 +1,46 @@
-"""One pass over the cluster. Each request in turn starts, or preempts, or reserves, or is told why it waits.
+"""A full pass over the cluster. Each request in turn starts, or preempts, or reserves, or is told why it waits.
 
-A pass remembers nothing: reservations and preemptions under way are read back from the allocations' statuses.
+It remembers nothing of earlier passes: reservations and preemptions under way are read back from the statuses.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import product
+from functools import cached_property
+from typing import NamedTuple
 
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.cluster import ClusterSpec
-from yarn_operator.api.queue import DEFAULT_QUEUE, YarnQueue
+from yarn_operator.api.queue import YarnQueue
 from yarn_operator.scheduling import gangs
-from yarn_operator.scheduling.cluster import Cluster, Placed, over_limit, place
-from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Wait
-from yarn_operator.scheduling.explain import no_room, some
-from yarn_operator.scheduling.jobs import Job, PodTerms, Request
-from yarn_operator.scheduling.order import in_turn
+from yarn_operator.scheduling.decisions import Decision, Evict, Wait
+from yarn_operator.scheduling.explain import Explainer, some
+from yarn_operator.scheduling.hosts import Host
+from yarn_operator.scheduling.jobs import Intake, Job, Request
+from yarn_operator.scheduling.order import Line, in_turn
 from yarn_operator.scheduling.preemption import Preemption, find_preemption
 from yarn_operator.scheduling.queues import Queue, QueueTree
-from yarn_operator.scheduling.reservations import Kept, keeping, lets_backfill, line_of, outranks, reserve
-from yarn_operator.scheduling.room import Room
-from yarn_operator.scheduling.victims import Victims
+from yarn_operator.scheduling.reservations import NO_RESERVATIONS, Honoured, Kept, Reservations
+from yarn_operator.scheduling.room import Placed
+from yarn_operator.scheduling.shapes import PodTerms
+from yarn_operator.scheduling.soonest import Soonest
+from yarn_operator.scheduling.starts import respects, start
+from yarn_operator.scheduling.victims import Piles, Victims, may_preempt
+from yarn_operator.scheduling.work import Work
+
+
+class Refusal(NamedTuple):
+    limit: Wait | None
+    would_preempt: Sequence[Placed]
 
 
 class Scheduler:
     def __init__(
         self,
-        allocations: Sequence[DeviceAllocation],
-        rooms: Sequence[Room],
+        allocations: Iterable[DeviceAllocation],
+        hosts: Sequence[Host],
         queues: Iterable[YarnQueue],
         applications: Iterable[YarnApplication],
         default_queues: Mapping[str, str],
@@ -38,65 +48,64 @@ class Scheduler:
         now: datetime,
         pods: Mapping[str, PodTerms],
     ) -> None:
-        """`rooms` are empty so far. `default_queues` are by namespace, and `pods` by the allocation's UID."""
-        self.cluster = Cluster(rooms, settings.lending_partitions, now)
-        self.tree = QueueTree(queues, settings, self.cluster.totals)
-        self.jobs: list[Job] = []
+        self.work = Work(hosts, settings.lending_partitions, now)
+        self.tree = QueueTree(queues, settings, self.work.totals)
+        self.intake = Intake(self.tree, applications, default_queues, pods)
+        self.jobs = [self.intake.job(allocation, arrival) for arrival, allocation in enumerate(allocations)]
+        self.reserved = Reservations()
         self.decisions: dict[Job, Decision] = {}
-        self.reserved: dict[Request, Kept] = {}
-        self.preempting: dict[Request, Kept] = {}  # these count as placed already
         self.turns: list[Request] = []  # in the order in which they were tried
+        self.refused: dict[Request, Refusal] = {}
+        self._refused_alike: dict[object, Refusal] = {}
         self._waiting_users: dict[tuple[Queue, str], set[str]] = defaultdict(set)
-        self._refused: dict[object, Wait] = {}
-        self._rooms = {room.name: room for room in rooms}
-
-        by_name = {(each.metadata.namespace, each.name): each for each in applications}
-        for arrival, allocation in enumerate(allocations):
-            spec, status, user = allocation.spec, allocation.status, allocation.metadata.namespace
-            application = by_name.get((user, spec.application or ""))
-            # Bound work stays in the queue that admitted it.
-            names = status.phase.active and status.queue, spec.queue, application and application.spec.queue
-            queue = next(filter(None, (*names, default_queues.get(user))), DEFAULT_QUEUE)
-            job = Job(allocation, application, self.tree.named(str(queue)), arrival, pods.get(allocation.uid))
-            self.jobs.append(job)
-            if status.phase.active and (room := self._rooms.get(status.node_name or "")):
-                self.cluster.running.append(placed := Placed(job, room, status.pools or {}))
-                if status.eviction and not (job.pod and job.pod.protected):
-                    self.cluster.leaving[placed] = status.eviction.preemptor
-        self.cluster.add(self.cluster.running)
+        self._soonest = Soonest(self.work)
+        for job in self.jobs:
+            if (placed := self.work.take_in(job)) and job.status.eviction and not (job.pod and job.pod.protected):
+                self.work.evict(placed, job.status.eviction.preemptor)
 
     def run(self, taken_back: Collection[str] = ()) -> dict[Job, Decision]:
         """`taken_back` are the UIDs that the caller is evicting or requeuing in this same pass."""
-        requests, half_bound = self._requests(taken_back)
+        work, (requests, half_bound) = self.work, self._requests(taken_back)
         for request in (*requests, *half_bound):
             self._waiting_users[request.queue, request.partition].add(request.user)
         for request in requests:
-            self._resume_preemption(request)
+            if request.reservation:
+                self._resume_preemption(request, request.reservation.since)
         for request, members in half_bound.items():
-            if not self._start(request, []):
+            if binds := start(request, None, self.reserved, work, first_in_line=True):
+                self.decisions |= binds
+            else:
                 self.decisions |= dict.fromkeys(members, gangs.undone(members[0].spec.application or ""))
-        rest = [each for each in requests if each not in self.preempting]
-        for request in sorted(self.preempting, key=lambda each: self.preempting[each].seniority):
+        rest = [each for each in requests if each not in work.preempting]
+        for request in sorted(work.preempting, key=lambda each: work.preempting[each].seniority):
             self._decide(request)
+        waiting: dict[str, dict[Queue, list[Request]]] = defaultdict(lambda: defaultdict(list))
         for request in rest:
-            if request.reservation and (kept := reserve(self.cluster, request)):
-                self.reserved[request] = kept
+            waiting[request.partition][request.queue].append(request)
+            if request.reservation and (kept := self._soonest.reserve(request)):
+                self.reserved.add(kept)
         # A partition's own work goes before the default partition's, which may borrow from it.
-        for partition in sorted({each.partition for each in rest}, reverse=True):
-            for request in in_turn((each for each in rest if each.partition == partition), partition):
+        for partition in sorted(waiting, reverse=True):
+            lines = (Line(work.now.share(queue, partition), own).open() for queue, own in waiting[partition].items())
+            for request in in_turn(lines):
                 self._decide(request)
+        self._explain()
         return self.decisions
 
     def _requests(self, taken_back: Collection[str]) -> tuple[list[Request], dict[Request, list[Job]]]:
         """Those that wait their turn, and those that would complete a half-bound gang, with its bound members."""
-        requests, half_bound = [], {}
-        groups: dict[object, list[Job]] = defaultdict(list)
+        requests, half_bound, pending = [], {}, Phase.PENDING
+        groups: dict[str, list[Job]] = defaultdict(list)
         for job in self.jobs:
-            groups[job.group or job].append(job)
-            if job.status.phase is Phase.PENDING and (refusal := job.refusal()):
-                self.decisions[job] = refusal
+            if job.group:
+                groups[job.group].append(job)
+            if job.status.phase is pending:
+                if refusal := job.refusal():
+                    self.decisions[job] = refusal
+                elif not job.group:
+                    requests.append(Request([job]))
         for members in groups.values():
-            waiting = [job for job in members if job.status.phase is Phase.PENDING and job not in self.decisions]
+            waiting = [job for job in members if job.status.phase is pending and job not in self.decisions]
             if members[0].gang_size > 1 or any(job.status.awaiting_gang for job in members):
                 review = gangs.review(members[0].spec.application or "", members, waiting, taken_back)
                 self.decisions |= review.decisions
@@ -108,132 +117,95 @@ class Scheduler:
             requests += [Request([job]) for job in waiting]
         return requests, half_bound
 
-    def _resume_preemption(self, request: Request) -> None:
+    def _resume_preemption(self, request: Request, since: datetime) -> None:
         placements = [
-            Placed(job, self._rooms[held.node], held.pools)
+            Placed(job, self.work.hosts[held.node], held.pools)
             for job in request.jobs
-            if (held := job.status.reservation) and held.preempting and held.node in self._rooms
+            if (held := job.status.reservation) and held.preempting and held.node in self.work.hosts
         ]
-        if placements and request.reservation:
-            self.preempting[request] = Kept(request, placements, request.reservation.since)
-            self.cluster.add(placements)
+        if placements:
+            self.work.hold(Kept(request, placements, since))
 
     def _decide(self, request: Request) -> None:
         self.turns.append(request)
-        own = self.reserved.pop(request, None)
-        if own_room := self.preempting.pop(request, None):
-            self.cluster.add(own_room.placements, -1)
+        own, own_room = self.reserved.pop(request), self.work.let_go(request)
         if own or own_room:
-            self._refused.clear()
-        # Between changes, requests that are alike get the same answer.
-        alike = (
-            request.queue,
-            request.user,
-            request.partition,
-            request.priority,
-            request.deadline,
-            request.jobs[0].group,
-        )
-        likeness = (*alike, *((job.shape, job.spec.master, job.is_hold) for job in request.jobs))
-        if likeness not in self._refused:
-            respected = [] if own_room else self._respected(request, own)
-            if self._start(request, respected):
+            self._refused_alike.clear()
+        if not (refusal := self._refused_alike.get(request.likeness)):
+            if binds := start(request, own, self.reserved, self.work, first_in_line=bool(own_room)):
+                self.decisions |= binds
                 return
+            respected = NO_RESERVATIONS if own_room else Honoured(self.reserved, respects(request, own, self.work))
             plan = self._plan_preemption(request, respected)
-            if plan and not any(queue.spec.preemption.observe_only for queue in request.queue.lineage):
+            if plan and not request.queue.only_observes:
                 self._preempt(request, plan)
                 return
-            self._refused[likeness] = self._explain(request, respected, plan)
+            refusal = Refusal(
+                self.work.now.share_of(request).over_limit(request, respected), plan.stopped if plan else ()
+            )
+            self._refused_alike[request.likeness] = refusal
             self._reserve(request, own)
-        wait = self._refused[likeness]
-        self.decisions |= dict.fromkeys(request.jobs, wait)
-        if reserved := self.reserved.get(request):
-            for each in reserved.placements:
-                self.decisions[each.job] = replace(wait, reservation=reserved.as_status(each, preempting=False))
+        self.refused[request] = refusal
 
-    def _is_owed(self, request: Request) -> bool:
-        return request.queue.is_owed(request.partition, request.amounts)
+    @cached_property
+    def _piles(self) -> Piles:
+        return Piles(self.work)
 
-    def _respected(self, request: Request, own: Kept | None) -> list[Kept]:
-        """Of two reservations the older comes first, so that two requests never wait for each other."""
-        is_owed = self._is_owed(request)
-        return [
-            kept
-            for other, kept in self.reserved.items()
-            if not outranks(request, kept, is_owed)
-            and (own is None or kept.seniority < own.seniority or outranks(other, own, self._is_owed(other)))
-        ]
-
-    def partitions(self, request: Request) -> list[str]:
-        can_give_back = not any(job.protected for job in request.jobs)
-        return [request.partition, *(self.cluster.lending if request.partition == "" and can_give_back else ())]
-
-    def _start(self, request: Request, respected: list[Kept]) -> bool:
-        unless_backfill = tuple(kept for kept in respected if not lets_backfill(kept, request, self.cluster.now))
-        # Reserved room is used only where no other will do, even by those who may use it.
-        ways = dict.fromkeys([tuple(self.reserved.values()), tuple(respected), unless_backfill])
-        for partition, honoured in product(self.partitions(request), ways):
-            with keeping(honoured):
-                placements = self.cluster.find(request, partition)
-            if placements:
-                passed = (kept.start_by for kept in respected if kept.start_by and kept not in honoured)
-                self._bind(request, placements, backfill_until=min(passed, default=None))
-                return True
-        return False
-
-    def _bind(self, request: Request, placements: list[Placed], backfill_until: datetime | None) -> None:
-        self.cluster.add(placements)
-        self.cluster.running += placements
-        for each in placements:
-            grant = each.job.grant
-            if backfill_until:
-                grant = grant.but(backfill_until=backfill_until, max_deadline_seconds=each.job.deadline)
-            self.decisions[each.job] = Bind(each.room.name, each.pools, grant, awaiting_gang=request.is_gang)
-
-    def _plan_preemption(self, request: Request, respected: list[Kept]) -> Preemption | None:
-        with self.cluster.without(self.cluster.leaving), self.cluster.once_released():
-            victims = Victims(self.cluster, request, self._waiting_users[request.queue, request.partition])
-            with keeping(respected):
-                return find_preemption(self.cluster, request, victims)
+    def _plan_preemption(self, request: Request, respected: Honoured) -> Preemption | None:
+        work = self.work
+        if request.reservation and request.reservation.preempting and (enough := work.soon.find(request, respected)):
+            return Preemption([], enough)
+        if not (may_preempt(work, request) and self._piles.of and work.empty.find(request)):
+            return None
+        victims = Victims(work, self._piles, request, self._waiting_users[request.queue, request.partition])
+        return find_preemption(work.soon, request, victims, respected)
 
     def _preempt(self, request: Request, plan: Preemption) -> None:
+        work, name = self.work, request.first.name
         for member in plan.stopped:
-            self.cluster.leaving[member] = request.name
-            message = f"preempted for {request.name}, of queue {request.queue.name}"
-            self.decisions[member.job] = Evict("Preempted", message, request.jobs[0].allocation)
-        self._refused.clear()
-        since = request.reservation.since if request.reservation else self.cluster.now
-        kept = self.preempting[request] = Kept(request, plan.placements, since)
-        self.cluster.add(plan.placements)
-        rooms = {each.room for each in plan.placements}
-        leaving = self.cluster.leaving.items()
-        awaited = [each.job.name for each, preemptor in leaving if preemptor == request.name]
-        awaited = awaited or [each.job.name for each, _ in leaving if each.room in rooms]
+            work.evict(member, name)
+            message = f"preempted for {name}, of queue {request.queue.name}"
+            self.decisions[member.job] = Evict("Preempted", message, request.first.allocation)
+        if plan.victims:
+            self._piles.remove(plan.victims)
+        self._refused_alike.clear()
+        kept = Kept(request, plan.placements, request.reservation.since if request.reservation else work.time)
+        work.hold(kept)
+        hosts = {each.host for each in plan.placements}
+        awaited = work.leaving_for.get(name) or [each for each in work.leaving if each.host in hosts]
+        names = some(each.job.name for each in awaited) or "other work"
         for each in plan.placements:
-            message = f"waiting for {some(awaited) or 'other work'} to stop, to run on {each.room.name}"
+            message = f"waiting for {names} to stop, to run on {each.host.name}"
             self.decisions[each.job] = Wait("Preempting", message, kept.as_status(each, preempting=True))
 
     def _reserve(self, request: Request, own: Kept | None) -> None:
-        line = line_of(request, request.queue.user_would_overflow(request.partition, request.user, request.amounts))
-        if any(kept.line == line and other.priority >= request.priority for other, kept in self.reserved.items()):
+        share = self.work.now.share_of(request)
+        if self.reserved.has_one_ahead_of(request, share.user_would_overflow(request)):
             return
-        limit = over_limit(request, request.partition)
-        empty = [room.emptied for room in self.cluster.rooms_in(request.partition)]
-        if (limit and limit.reason not in ("QueueMaximum", "UserLimit")) or not place(request.jobs, empty):
+        limit = share.over_limit(request, NO_RESERVATIONS)
+        if (limit and limit.reason not in ("QueueMaximum", "UserLimit")) or not self.work.empty.find(request):
             return
         # One that waits only because of another's reservation needs none of its own yet.
-        if (own or not self.cluster.find(request, request.partition)) and (kept := reserve(self.cluster, request)):
-            self.reserved[request] = kept
+        if (own or not self.work.now.find(request)) and (kept := self._soonest.reserve(request)):
+            self.reserved.add(kept)
 
-    def _explain(self, request: Request, respected: list[Kept], plan: Preemption | None) -> Wait:
-        with keeping(respected):
-            limit = over_limit(request, request.partition)
-        with self.cluster.without(each for kept in self.preempting.values() for each in kept.placements):
-            wait = no_room(self.cluster, request, self.partitions(request), [*respected, *self.preempting.values()])
-        is_open = any(not room.closed for room in self.cluster.rooms_in(request.partition))
-        if limit and is_open and wait.reason == "Unschedulable":
-            wait = limit
-        if plan and plan.victims:
-            names = some(member.job.name for member in plan.stopped)
-            return Wait("WouldPreempt", f"would preempt {names}, but preemption is observe-only; {wait.message}")
-        return wait
+    def _explain(self) -> None:
+        work = self.work
+        explainer = Explainer(work, [*self.reserved, *work.preempting.values()])
+        open_partitions = {host.partition for host in work.hosts.values() if not host.closed}
+        with work.now.what_if() as without:  # so that such a node is said to be reserved, not full
+            without(each for kept in work.preempting.values() for each in kept.placements if self.refused)
+            for request, (limit, would_preempt) in self.refused.items():
+                wait = explainer.no_room(request)
+                if limit and request.partition in open_partitions and wait.reason == "Unschedulable":
+                    wait = limit
+                if would_preempt:
+                    names = some(member.job.name for member in would_preempt)
+                    wait = Wait(
+                        "WouldPreempt", f"would preempt {names}, but preemption is observe-only; {wait.message}"
+                    )
+                for job in request.jobs:
+                    self.decisions[job] = wait
+                if kept := self.reserved.of.get(request):
+                    for each in kept.placements:
+                        self.decisions[each.job] = replace(wait, reservation=kept.as_status(each, preempting=False))

@@ -1,0 +1,34 @@
+"""Bounds the writes that only inform, so that they never crowd out those that start and stop work."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+PER_SECOND = 100
+PER_SECOND_MEANWHILE = 2
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._clear = asyncio.Event()
+        self._clear.set()
+        self._turns = asyncio.Lock()
+        self._last = 0.0
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """For as long as the urgent writes take."""
+        self._clear.clear()
+        try:
+            yield
+        finally:
+            self._clear.set()
+
+    async def turn(self) -> None:
+        async with self._turns:
+            await asyncio.sleep(self._last + 1 / PER_SECOND - time.monotonic())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1 / PER_SECOND_MEANWHILE):
+                    await self._clear.wait()
+            self._last = time.monotonic()

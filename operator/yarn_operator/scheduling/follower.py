@@ -1,0 +1,182 @@
+"""Quick passes: keeps the state of a full pass up with allocations that come and go, and starts what then fits.
+
+It only binds, in the same order and under the same limits and reservations. All else waits for the next full pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from itertools import count
+
+from yarn_operator.api.allocation import DeviceAllocation, Phase
+from yarn_operator.scheduling.decisions import Bind
+from yarn_operator.scheduling.jobs import Job, Request
+from yarn_operator.scheduling.order import Line, in_turn
+from yarn_operator.scheduling.queues import Queue
+from yarn_operator.scheduling.reservations import Honoured
+from yarn_operator.scheduling.room import Placed, Room
+from yarn_operator.scheduling.scheduler import Scheduler
+from yarn_operator.scheduling.shapes import Shape
+from yarn_operator.scheduling.starts import respects, start
+
+Cause = Shape | None  # what a request waits for: room for this shape or, if None, room under a limit
+
+
+def _needs_full_pass(job: Job) -> bool:
+    status = job.status
+    if status.phase is Phase.PENDING:
+        return job.gang_size > 1 or bool(job.spec.pod or (status.reservation and status.reservation.preempting))
+    return status.phase.active and bool(status.eviction or status.awaiting_gang or job.spec.suspend)
+
+
+class Follower:
+    def __init__(self, done: Scheduler) -> None:
+        """Every decision of that pass must have been written, but for explanations."""
+        self._work, self._reserved, self._intake = done.work, done.reserved, done.intake
+        self._jobs = {job.allocation.uid: job for job in done.jobs}
+        self._arrivals = count(len(done.jobs))
+        self._requests: dict[Job, Request] = {}
+        self._causes: dict[Request, Cause] = {}
+        self._waiting: dict[str, dict[Cause, dict[Queue, set[Request]]]] = defaultdict(dict)  # by partition
+        self._fresh: set[Request] = set()
+        self._yet_to_reserve: set[Request] = set()  # as only a full pass makes reservations
+        self._freed: list[Placed] = []
+        for request, refusal in done.refused.items():
+            self._file(request, is_limited=bool(refusal.limit))
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._causes)
+
+    def _file(self, request: Request, is_limited: bool) -> None:
+        self._causes[request] = cause = None if is_limited else request.first.shape
+        self._waiting[request.partition].setdefault(cause, {}).setdefault(request.queue, set()).add(request)
+        self._requests[request.first] = request
+
+    def _unfile(self, request: Request) -> None:
+        by_queue = self._waiting[request.partition][self._causes.pop(request)]
+        by_queue[request.queue].remove(request)
+        if not by_queue[request.queue]:
+            del by_queue[request.queue]
+        self._fresh.discard(request)
+        self._yet_to_reserve.discard(request)
+        del self._requests[request.first]
+
+    def follow(self, uid: str, allocation: DeviceAllocation | None) -> bool:
+        """Takes in an allocation as it is now. False means that only a full pass can, and this Follower is spent."""
+        old, work = self._jobs.pop(uid, None), self._work
+        placed = work.running.get(old) if old else None
+        if old and allocation and not placed and _only_words_differ(old.allocation, allocation):
+            old.allocation, old.status, self._jobs[uid] = allocation, allocation.status, old
+            return True
+        new = self._intake.job(allocation, old.arrival if old else next(self._arrivals)) if allocation else None
+        if any(_needs_full_pass(job) for job in (old, new) if job) or placed in work.leaving:
+            return False
+        if new and new.user not in self._intake.default_queues:
+            return False
+
+        if placed:
+            work.end(placed)
+            if not (new and new.status.phase.active):
+                self._freed.append(placed)
+        elif old and (request := self._requests.get(old)):
+            if request in self._reserved.of:
+                return False  # its line's next request takes the reservation over
+            self._unfile(request)
+        if new:
+            self._jobs[uid] = new
+            work.take_in(new)
+            if new.status.phase is Phase.PENDING and not new.refusal():
+                self._file(request := Request([new]), is_limited=False)
+                self._fresh.add(request)
+        return True
+
+    def start_what_fits(self, now: datetime) -> dict[Job, Bind]:
+        self._work.time = now
+        freed = {self._work.now.rooms[each.host.name] for each in self._freed}
+        named = self._fresh.union(self._relieved(), self._claimants(freed))
+        self._fresh, self._freed = set(), []
+        binds: dict[Job, Bind] = {}
+        for partition in sorted(self._waiting, reverse=True):
+            usable = [partition] if partition else ["", *self._work.lending]
+            rooms = [room for room in freed if room.host.partition in usable]
+            openings = {
+                shape: list(rooms) for shape, some in self._waiting[partition].items() if shape and some and rooms
+            }
+            here = {each for each in named if each.partition == partition}
+            for request in self._turns(partition, here, openings):
+                binds |= self._try(request)
+        return binds
+
+    def _claimants(self, freed: set[Room]) -> list[Request]:
+        """Those that may have a right to this room even if it is reserved."""
+
+        def fitting(requests: Iterable[Request]) -> list[Request]:
+            return [each for each in requests if any(_fits(each.first.shape, room) for room in freed)]
+
+        holders = fitting(self._reserved.of) if freed else []
+        return holders and holders + fitting(self._yet_to_reserve)
+
+    def _relieved(self) -> Iterator[Request]:
+        """Those that wait under a limit under which something has ended."""
+        shares = {self._work.now.share(each.job.queue, each.host.partition) for each in self._freed}
+        limits = {each.queue for share in shares for each in share.lineage if each.has_limits}
+        for waiting in self._waiting.values() if limits else ():
+            for queue, requests in waiting.get(None, {}).items():
+                yield from () if limits.isdisjoint(queue.lineage) else requests
+
+    def _close(self, openings: dict[Shape, list[Room]]) -> None:
+        """Leaves the shapes for which one of their rooms has space that is not reserved."""
+        everyone = Honoured(self._reserved)
+        for shape, rooms in list(openings.items()):
+            while rooms and not (_fits(shape, rooms[-1]) and _fits(shape, rooms[-1], everyone.on(rooms[-1].host.name))):
+                rooms.pop()
+            if not rooms:
+                del openings[shape]
+
+    def _turns(self, partition: str, named: set[Request], openings: dict[Shape, list[Room]]) -> Iterator[Request]:
+        """The `named`, and those of the shapes that have openings, but none that is like one that has failed."""
+        waiting, failed = self._waiting[partition], set[object]()
+
+        def hopeful(queue: Queue) -> Iterator[Request]:
+            own = {each for each in named if each.queue is queue}
+            yield from own.union(*(waiting[shape].get(queue, ()) for shape in openings))
+
+        self._close(openings)
+        while named or openings:
+            queues = {each.queue for each in named}.union(*(waiting[shape] for shape in openings))
+            for request in in_turn(Line(self._work.now.share(queue, partition), hopeful(queue)) for queue in queues):
+                if request not in named and request.first.shape not in openings:
+                    break  # the lines are out of date, and making new ones is faster than going through them
+                named.discard(request)
+                if request.likeness not in failed or request in self._reserved.of:
+                    yield request
+                    if request not in self._causes:
+                        self._close(openings)
+                    elif request not in self._reserved.of:
+                        failed.add(request.likeness)
+            else:
+                return
+
+    def _try(self, request: Request) -> dict[Job, Bind]:
+        self._unfile(request)
+        own, work = self._reserved.pop(request), self._work
+        if binds := start(request, own, self._reserved, work):
+            return binds
+        respected = Honoured(self._reserved, respects(request, own, work))
+        self._file(request, is_limited=bool(work.now.share_of(request).over_limit(request, respected)))
+        if own:
+            self._reserved.add(own)
+        elif not self._reserved.has_one_ahead_of(request, user_is_full=False):
+            self._yet_to_reserve.add(request)
+        return {}
+
+
+def _fits(shape: Shape, room: Room, beside: Sequence[Placed] = ()) -> bool:
+    return room.free_devices >= shape.device_count and room.fit(shape, beside) is not None
+
+
+def _only_words_differ(old: DeviceAllocation, new: DeviceAllocation) -> bool:
+    """As when we hear of our own explanation or reservation."""
+    before, after = old.status, new.status
+    return before.phase is after.phase is Phase.PENDING and before.attempt == after.attempt and old.spec == new.spec
