@@ -52,7 +52,8 @@ _BACKFILL_RULE = {
     " || self.spec.activeDeadlineSeconds <= self.status.grant.maxDeadlineSeconds"
     " || (has(oldSelf.spec.activeDeadlineSeconds)"
     " && self.spec.activeDeadlineSeconds <= oldSelf.spec.activeDeadlineSeconds)",
-    "message": "it was backfilled into room that is reserved for another, so its activeDeadlineSeconds cannot be raised",
+    "message": "it was backfilled into room that is reserved for another,"
+    " so its activeDeadlineSeconds cannot be raised",
 }
 # A write of the status cannot touch the spec, nor a write of the spec the phase. It spares each bind a comparison.
 _PHASE_CHANGED = (

@@ -4,7 +4,7 @@ It only binds, in the same order and under the same limits and reservations. All
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import count
 
@@ -108,14 +108,13 @@ class Follower:
                 binds |= self._try(request)
         return binds
 
-    def _claimants(self, freed: set[Room]) -> list[Request]:
+    def _claimants(self, freed: set[Room]) -> Iterator[Request]:
         """Those that may have a right to this room even if it is reserved."""
-
-        def fitting(requests: Iterable[Request]) -> list[Request]:
-            return [each for each in requests if any(_fits(each.first.shape, room) for room in freed)]
-
-        holders = fitting(self._reserved.of) if freed else []
-        return holders and holders + fitting(self._yet_to_reserve)
+        for room in freed:
+            yield from (each for each in self._reserved.of if _fits(each.first.shape, room))
+            for kept, _ in self._reserved.on.get(room.host.name, ()):
+                rivals = (each for each in self._yet_to_reserve if _fits(each.first.shape, room))
+                yield from (each for each in rivals if not respects(each, None, self._work)(kept))
 
     def _relieved(self) -> Iterator[Request]:
         """Those that wait under a limit under which something has ended."""
