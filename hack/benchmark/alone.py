@@ -82,6 +82,11 @@ def _after(scheduler: Scheduler, chance: random.Random) -> dict[str, DeviceAlloc
     }
 
 
+def _follow(follower: Follower, changed: DeviceAllocation) -> None:
+    if not follower.follow(changed.uid, changed):
+        raise RuntimeError("this event would have needed a full pass")
+
+
 def _mixed_queues() -> list[YarnQueue]:
     rules: list[Json] = [
         {},
@@ -119,16 +124,14 @@ def _event_milliseconds(follower: Follower, known: dict[str, DeviceAllocation], 
         else:
             changed = _mixed_request(len(known), chance)
         known[changed.uid], started = changed, time.perf_counter()
-        followed = follower.follow(changed.uid, changed)
+        _follow(follower, changed)
         binds = follower.start_what_fits(NOW)
         for job, bind in binds.items():
             known[job.allocation.uid] = bound = _running(job, bind)
-            followed &= follower.follow(bound.uid, bound)
+            _follow(follower, bound)
             running.append(bound.uid)
         if waiting >= 20_000:
             costs.append(1000 * (time.perf_counter() - started))
-        if not followed:
-            raise RuntimeError("this event would have needed a full pass")
         waiting += (not is_end) - len(binds)
     return costs
 
@@ -149,11 +152,11 @@ async def decide() -> AsyncIterator[Figure]:
     rate = len(scheduler.decisions) / seconds
     yield Figure("Decide 50,000 on 5,000 nodes", "a second", rate, None, "≥ 10,000", rate >= 10_000)
     known, follower = _after(scheduler, chance), Follower(scheduler)
-    for uid, allocation in known.items():
-        follower.follow(uid, allocation)
+    for allocation in known.values():
+        _follow(follower, allocation)
     costs = _event_milliseconds(follower, known, chance)
     for name, cost in (("mean", mean(costs)), ("p99", percentile(costs, 99))):
-        yield Figure(f"One more event with 20,000 waiting, {name}", "ms", cost, None, "< 5", cost < 5)
+        yield Figure(f"One more event with 20,000 waiting, as a quick pass, {name}", "ms", cost, None, "< 5", cost < 5)
     del scheduler, follower
     yield Figure("A full pass after those events", "s", _full_pass(list(known.values()), nodes, queues)[1])
 
@@ -164,12 +167,13 @@ async def reclaim() -> AsyncIterator[Figure]:
     queues = [_queue(f"{side}-{i}", share) for side, share in (("owner", "10%"), ("guest", "0")) for i in range(10)]
     guests = [_request(number, {GPU: 1, "cpu": 8}, queue=f"guest-{number % 10}") for number in range(4000)]
     running = _after(_full_pass(guests, nodes, queues)[0], random.Random(1)).values()
-    owners = [_request(number, {GPU: 1, "cpu": 8}, queue=f"owner-{number % 10}") for number in range(4000, 8000)]
-    scheduler, seconds = _full_pass([*running, *owners], nodes, queues)
-    victims = sum(isinstance(each, Evict) for each in scheduler.decisions.values())
-    yield Figure(
-        f"Plan a reclaim of {victims:,} on 500 nodes", "s", seconds, None, "< 2", seconds < 2 and victims == 4000
-    )
+    mixed = random.Random(1).choices([1, 2, 4, 8], [72, 13, 7, 3], k=4000)
+    for name, sizes in (("of one GPU", [1] * 4000), ("of 1 to 8 GPUs", mixed)):
+        owners = [_request(4000 + i, {GPU: it, "cpu": 8 * it}, queue=f"owner-{i % 10}") for i, it in enumerate(sizes)]
+        scheduler, seconds = _full_pass([*running, *owners], nodes, queues)
+        victims = sum(isinstance(each, Evict) for each in scheduler.decisions.values())
+        met = seconds < 2 and victims == 4000
+        yield Figure(f"Plan a reclaim of {victims:,} on 500 nodes, for requests {name}", "s", seconds, None, "< 2", met)
 
 
 def _rows(file: str) -> list[dict[str, str]]:
@@ -198,9 +202,10 @@ async def pack() -> AsyncIterator[Figure]:
         for number, it in enumerate(tasks)
     ]
     # Quick passes make no reservations.
-    follower, ours = Follower(_full_pass(requests[:1], nodes)[0]), [int(tasks[0]["num_gpu"])]
-    for request in requests[1:]:
-        follower.follow(request.uid, request)
+    nothing = _request(len(tasks), {GPU: 1}, suspend=True)  # so that the user is known
+    follower, ours = Follower(_full_pass([nothing], nodes)[0]), []
+    for request in requests:
+        _follow(follower, request)
         ours += [job.shape.device_count for job in follower.start_what_fits(NOW)]
     peer = _first_fit(
         [[int(it[key]) for key in ("gpu", "cpu_milli", "memory_mib")] for it in machines],

@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from benchmark.figures import Figure, percentile
 from image import IMAGE, ensure_image
 from yarn_operator.api.base import Json
 from yarn_operator.api.node import YarnNode
+from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.embedded.child import Child
 
 NODES, REQUESTS = 500, 2000
@@ -69,6 +71,7 @@ async def drain() -> AsyncIterator[Figure]:
     large = await drained(Ours, 10 * NODES, 10 * REQUESTS, lease_seconds=100)
     target = f"≥ 70% of our rate above; it is {large.rate / ours.rate:.0%}"
     yield Figure("Drain 20,000 onto 5,000 nodes", "binds/s", large.rate, None, target, large.rate >= 0.7 * ours.rate)
+    yield Figure("The same, from the process's start", "s", large.seconds_from_start)
     yield Figure("The operator's peak memory there", "MiB", large.peak_mib, None, "< 1,024", large.peak_mib < 1024)
 
 
@@ -161,6 +164,10 @@ async def _writes_but_leases(cluster: Ours) -> int:
 
 async def idle() -> AsyncIterator[Figure]:
     async with Ours.on_fresh_cluster(NODES - 1) as cluster:
+        # Work that is bound, and work that waits with reservations, all of it away from the real agent.
+        rack = {"name": "rack", "value": "a", "nodes": [f"node-{number:04}" for number in range(10)]}
+        await cluster.api.request("POST", NodeAttribute.path(), NodeAttribute.manifest("rack") | {"spec": rack})
+        await for_each(partial(cluster.submit, nodeAttributes=[{"key": "rack", "operator": "Exists"}]), range(100))
         operator, agent = await cluster.start(), await cluster.start_agent("host")
         await _until_nodes_are_reported(cluster)
         writes = 0

@@ -119,4 +119,4 @@ def test_a_finished_members_ttl_waits_for_the_rest():
     world.settle().finish("m0")
     assert world.plan().expired == []
     world.finish("m1", "m2")
-    assert len(world.plan().expired) == 3
+    assert world.settle().allocations == {}

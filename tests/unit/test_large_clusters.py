@@ -74,3 +74,21 @@ def test_the_trace_is_packed_at_least_as_well_as_by_first_fit():
     gpus, whole_nodes = asyncio.run(figures())
     assert (gpus.peer, whole_nodes.peer) == (6178, 42)
     assert gpus.ours >= 6178 and whole_nodes.ours >= 42
+
+
+def test_a_reservation_goes_where_the_resource_that_is_lacking_comes_free_first():
+    world = World([node(f"n{i:02}", 2, cpu=8) for i in range(30)])
+    world.submit("endless", {GPU: 1, "cpu": 8}, count=29)
+    world.settle().submit("timed", {GPU: 1, "cpu": 8}, activeDeadlineSeconds=60)
+    world.settle().submit("next", {GPU: 1, "cpu": 8})
+    assert world.settle()["next"].reservation.node == world["timed"].node_name == "n29"
+
+
+def test_one_large_victim_is_found_behind_many_small_ones():
+    world = World(gpu_nodes(*[8] * 6))
+    world.queue("owner", 8)
+    world.submit("large", 8)
+    world.settle().tick(10)
+    world.submit("small", count=40)
+    world.settle().submit("owed", 8, queue="owner")
+    assert world.settle().victims() == ["large"]

@@ -126,3 +126,28 @@ def test_our_own_reports_do_not_change_the_rules_but_an_agents_or_an_admins_word
         (user, Namespace(metadata={"name": "u", "annotations": {"yarn-operator.dev/default-queue": "q"}})),
     ]:
         assert changes_the_rules(before, after), (before, after)
+
+
+def test_room_that_a_holder_leaves_goes_to_the_next_in_line_and_not_to_a_newcomer():
+    world = World(gpu_nodes(2, 2))
+    world.submit("timed", activeDeadlineSeconds=60)
+    world.submit("short")
+    world.submit("pair", 2)
+    world.settle().finish("short")
+    world.submit("holder", 2, priority=9)
+    world.tick()
+    world.submit("high", priority=5)
+    world.settle().finish("pair")
+    world.submit("newcomer")
+    assert world.decide_quickly() == ["holder", "high"]
+
+
+def test_of_queues_that_stand_alike_the_older_request_goes_first():
+    world = World(gpu_nodes(1))
+    world.queue("a")
+    world.queue("b")
+    world.submit("first", {"cpu": 1}, queue="nowhere")
+    world.settle().submit("older", queue="b")
+    world.tick()
+    world.submit("newer", queue="a")
+    assert world.decide_quickly() == ["older"]

@@ -60,4 +60,18 @@ def test_a_new_leader_waits_to_hear_what_ended_during_the_outage():
     for seconds, writes in [(0, 0), (30, 1)]:
         now = at(30) + timedelta(seconds=seconds)
         made = plan([ended], [], now=now, usage=list(books.records.values()), leading_since=at(30))
-        assert sum(isinstance(each, YarnUsage) for each, _ in made.reports) == len(made.expired) == writes
+        assert sum(isinstance(each, YarnUsage) for each, _ in made.reports) == writes
+        assert made.expired == []
+
+
+def test_a_ttl_waits_until_the_use_is_stored_but_not_for_ever():
+    books, ended = Books(), job(1, 2)
+    ended = ended.but(spec=ended.spec.but(ttl_seconds_after_finished=0), status=ended.status.but(phase=Phase.SUCCEEDED))
+
+    def expired(hours):
+        return plan([ended], [], now=at(hours), usage=list(books.records.values())).expired
+
+    books.look(1, job(1))
+    assert (expired(2), expired(2.1)) == ([], [ended])
+    books.look(2, ended)
+    assert expired(2) == [ended]

@@ -8,6 +8,7 @@ from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Namespace
 from yarn_operator.api.cluster import YarnCluster
 from yarn_operator.api.queue import YarnQueue
+from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.plan import make_quick_plan
 
 CONTAINER = {"image": "i"}
@@ -22,7 +23,7 @@ class World:
         self.nodes, self.now = nodes, NOW
         self.allocations, self.queues, self.applications = {}, {}, {}
         self.cluster = YarnCluster(metadata={"name": "cluster"}, spec=cluster)
-        self.others = {}
+        self.others, self.usage = {}, {}
         self.preempted = []  # every (victim, preemptor), by name
 
     def queue(self, name, guaranteed=None, maximum=None, **spec):
@@ -60,7 +61,7 @@ class World:
     def plan(self):
         others = {"queues": list(self.queues.values()), "applications": list(self.applications.values())}
         others["namespaces"] = [Namespace(metadata={"name": user}) for user in self.users]
-        others |= self.others
+        others |= {"usage": list(self.usage.values()), **self.others}
         return plan(list(self.allocations.values()), self.nodes, now=self.now, cluster=self.cluster, **others)
 
     def decide(self, crash_after=None):
@@ -71,13 +72,14 @@ class World:
         for target, status, *preemptor in writes:
             self.set_status(target.name, status)
             self.preempted += [(target.name, each.name) for each in preemptor]
+        records = {YarnQueue: self.queues, YarnApplication: self.applications, YarnUsage: self.usage}
         for target, status in made.reports:
             if isinstance(target, YarnCluster):
                 self.cluster = target.but(status=status)
-            elif isinstance(target, YarnQueue | YarnApplication):
-                (self.queues if isinstance(target, YarnQueue) else self.applications)[target.name] = target.but(
-                    status=status
-                )
+            elif type(target) in records:
+                records[type(target)][target.name] = target.but(status=status)
+        days = {body["metadata"]["name"]: YarnUsage(**body) for kind, body in made.created if kind is YarnUsage}
+        self.usage |= days
         members = [body for kind, body in made.created if kind is DeviceAllocation]
         for body in members:
             metadata = body["metadata"] | {"uid": body["metadata"]["name"], "creationTimestamp": self.now}
@@ -85,7 +87,8 @@ class World:
         for each in made.expired:
             del self.allocations[each.name]
         counted = any(isinstance(each, YarnApplication) and each.spec.template for each, _ in made.reports)
-        return bool(writes or members or made.expired or counted)
+        counted |= any(isinstance(each, YarnUsage) for each, _ in made.reports)
+        return bool(writes or members or made.expired or counted or days)
 
     def decide_quickly(self):
         """A quick pass. Returns the names that it bound, or None if it takes a full pass."""

@@ -32,7 +32,7 @@ from yarn_operator.controller.liveness import Liveness
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.plan import changes_the_rules, make_plan, make_quick_plan
 from yarn_operator.controller.pod_writes import can_serve_pods
-from yarn_operator.controller.writer import Writer
+from yarn_operator.controller.writer import RETRY_SECONDS, Writer
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import Api, ApiError, connect
 from yarn_operator.kube.crds import check_crds
@@ -47,9 +47,9 @@ from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 1
 IDENTITY_SECONDS = 10
 REST = 4  # times as long as the last full pass took
+OVERDUE_SECONDS = 1  # the longest that a stream of quick passes puts a full one off
 # A plan is given up when it has grown this old: in seconds, or in times as long as it took to make, whichever is more.
 STALE = 20
 
@@ -188,28 +188,30 @@ class Controller:
     async def _pass(self) -> None:
         self._changed.clear()
         wait = max(self._full_pass_due, self._rested_at) - time.monotonic()
-        # Where work waits, a full pass may have a better use for the room, so it goes first if it can.
-        if self._rules_changed or (wait <= 0 and self._follower and self._follower.has_waiting):
+        if self._rules_changed or wait < -OVERDUE_SECONDS or (wait <= 0 and not self._may_go_ahead()):
             await self._full_pass()
-        elif self._unfollowed:
-            if not await self._quick_pass():
-                await self._full_pass()
-        elif wait <= 0:
-            await self._full_pass()
-        else:
+        elif not self._unfollowed:
             await until_set(self._changed, None if wait == inf else wait)
+        elif not await self._quick_pass():
+            await self._full_pass()
 
-    async def _quick_pass(self) -> bool:
-        """Returns whether it could follow the changes."""
+    def _may_go_ahead(self) -> bool:
+        """Whether a quick pass goes before a full one that is due. That may have a better use for freed room."""
+        changed = map(self._allocations.get, self._unfollowed)
+        frees_room = any(not each or each.status.phase.finished or each.status.attempt > 1 for each in changed)
+        return bool(self._unfollowed and self._follower and not (frees_room and self._follower.has_waiting))
+
+    async def _quick_pass(self) -> Plan | None:
+        """None if it could not follow the changes."""
         changed, self._unfollowed = {uid: self._allocations.get(uid) for uid in self._unfollowed}, {}
-        plan = self._follower and make_quick_plan(self._follower, changed, now())
+        plan = make_quick_plan(self._follower, changed, now()) if self._follower else None
         if not (plan and await self._writer.move(plan, STALE)):
             self._follower = None
-        return plan is not None
+        return plan
 
     async def _full_pass(self) -> None:
         picture, started = self._picture(), time.monotonic()
-        if self._rules_changed or self._unfollowed or (self._follower and self._follower.has_waiting):
+        if self._rules_changed or self._unfollowed:
             self._follower = None
         self._unfollowed, self._rules_changed, self._full_pass_due = {}, False, inf
         if not all(self._liveness.knows(node.name) for node in picture.nodes):
@@ -231,17 +233,18 @@ class Controller:
         await self._writer.do_chores(plan)
 
     async def _bind_until(self, planning: asyncio.Task[Plan]) -> bool:
-        """A full pass for which nothing waited only reports, so arrivals need not wait for it. Returns if any came."""
+        """Most full passes only report, so arrivals need not wait for them. Returns whether any was bound."""
         planning.add_done_callback(lambda _: self._changed.set())
         followed: dict[str, None] = {}
+        has_bound = False
         while not planning.done():
-            if self._follower and self._unfollowed and not self._rules_changed:
+            if self._may_go_ahead() and not self._rules_changed:
                 followed |= self._unfollowed
-                await self._quick_pass()
+                has_bound |= bool((quick := await self._quick_pass()) and quick.moves)
             else:
                 await until_set(self._changed, None)
         self._unfollowed = followed | self._unfollowed  # the new Follower has heard of none of them
-        return bool(followed)
+        return has_bound
 
 
 async def run_operator(

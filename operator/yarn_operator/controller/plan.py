@@ -20,7 +20,7 @@ from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.pods import Pods
 from yarn_operator.controller.rendezvous import in_rank_order, meeting_place
 from yarn_operator.controller.sweeps import Sweep
-from yarn_operator.controller.usage import end_of_day, is_long_behind, next_step
+from yarn_operator.controller.usage import accounted_until, end_of_day, is_long_behind, next_step
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Start, Wait
 from yarn_operator.scheduling.follower import Follower
 from yarn_operator.scheduling.hosts import Host
@@ -33,6 +33,7 @@ from yarn_operator.scheduling.why import why
 MEMBERS_PER_PASS = 64
 ANSWERS_PER_PASS = 8
 CATCH_UP_SECONDS = 30
+COUNTING_SECONDS = 300  # the longest that a TTL waits for the daily totals
 
 
 def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
@@ -83,8 +84,8 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
     uncounted = _advance_applications(plan, picture, reports)
     if not _is_catching_up(plan, picture):
+        uncounted |= _account(plan, picture)
         plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
-        _account(plan, picture)
     if picture.cluster is None:
         plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
     elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
@@ -181,14 +182,20 @@ def _is_catching_up(plan: Plan, picture: Picture) -> bool:
     return bool(since and is_long_behind(picture.usage, plan.now) and not plan.has_passed(since, CATCH_UP_SECONDS))
 
 
-def _account(plan: Plan, picture: Picture) -> None:
+def _account(plan: Plan, picture: Picture) -> set[str]:
+    """Returns the UIDs of the allocations whose ends the stored totals have yet to count, for a while at most."""
     if any(each.status.phase.active for each in picture.allocations):
         plan.has_passed(end_of_day(plan.now), 1)
-    if step := next_step(picture.usage, picture.allocations, plan.now):
-        if record := next((each for each in picture.usage if each.name == step.day), None):
-            plan.reports.insert(0, (record, step.status))
-        else:
-            plan.created.insert(0, (YarnUsage, YarnUsage.manifest(step.day)))
+    if not (step := next_step(picture.usage, picture.allocations, plan.now)):
+        return set()
+    if record := next((each for each in picture.usage if each.name == step.day), None):
+        plan.reports.insert(0, (record, step.status))
+    else:
+        plan.created.insert(0, (YarnUsage, YarnUsage.manifest(step.day)))
+    until = accounted_until(picture.usage)
+    ends = ((each.uid, each.status.completion_time) for each in picture.allocations if each.status.start_time)
+    late = ((uid, end) for uid, end in ends if end and not (until and end <= until))
+    return {uid for uid, end in late if not plan.has_passed(max(end, picture.leading_since or end), COUNTING_SECONDS)}
 
 
 def _carry_out(plan: Plan, job: Job, decision: Decision) -> None:

@@ -56,6 +56,10 @@ def _newest(records: Sequence[YarnUsage]) -> YarnUsage | None:
     return max(records, key=lambda each: (each.status.accounted_until is not None, each.name), default=None)
 
 
+def accounted_until(records: Sequence[YarnUsage]) -> datetime | None:
+    return newest.status.accounted_until if (newest := _newest(records)) else None
+
+
 def is_long_behind(records: Sequence[YarnUsage], now: datetime) -> bool:
     last = newest.status if (newest := _newest(records)) else UsageStatus()
     return any(each.held for each in last.entries) and now - (last.accounted_until or now) > timedelta(minutes=2)

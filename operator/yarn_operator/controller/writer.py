@@ -56,7 +56,7 @@ class Writer:
     async def keep_informing(self) -> None:
         await asyncio.gather(self._events.keep_posting(), self._reporter.run())
 
-    async def move(self, plan: Plan, within_seconds: float = inf) -> bool:
+    async def move(self, plan: Plan, within_seconds: float) -> bool:
         """Returns whether every move was written. Those that are left when the time is up are not."""
         with self._pace.giving_way():
             moved = await self._write(

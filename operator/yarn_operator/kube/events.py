@@ -11,7 +11,7 @@ from yarn_operator.kube.pace import Pace
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 1000
+BACKLOG = 10_000
 
 
 class Events:

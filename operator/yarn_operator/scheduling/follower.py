@@ -13,7 +13,7 @@ from yarn_operator.scheduling.decisions import Bind
 from yarn_operator.scheduling.jobs import Job, Request
 from yarn_operator.scheduling.order import Line, in_turn
 from yarn_operator.scheduling.queues import Queue
-from yarn_operator.scheduling.reservations import Honoured
+from yarn_operator.scheduling.reservations import Honoured, Kept
 from yarn_operator.scheduling.room import Placed, Room
 from yarn_operator.scheduling.scheduler import Scheduler
 from yarn_operator.scheduling.shapes import Shape
@@ -100,11 +100,8 @@ class Follower:
         for partition in sorted(self._waiting, reverse=True):
             usable = [partition] if partition else ["", *self._work.lending]
             rooms = [room for room in freed if room.host.partition in usable]
-            openings = {
-                shape: list(rooms) for shape, some in self._waiting[partition].items() if shape and some and rooms
-            }
             here = {each for each in named if each.partition == partition}
-            for request in self._turns(partition, here, openings):
+            for request in self._turns(partition, here, rooms):
                 binds |= self._try(request)
         return binds
 
@@ -133,29 +130,44 @@ class Follower:
             if not rooms:
                 del openings[shape]
 
-    def _turns(self, partition: str, named: set[Request], openings: dict[Shape, list[Room]]) -> Iterator[Request]:
-        """The `named`, and those of the shapes that have openings, but none that is like one that has failed."""
-        waiting, failed = self._waiting[partition], set[object]()
+    def _openings(self, partition: str, rooms: list[Room]) -> dict[Shape, list[Room]]:
+        found = (
+            {shape: list(rooms) for shape, some in self._waiting[partition].items() if shape and some} if rooms else {}
+        )
+        self._close(found)
+        return found
+
+    def _turns(self, partition: str, named: set[Request], rooms: list[Room]) -> Iterator[Request]:
+        """The `named`, and those of the shapes that fit these rooms, but none that is like one that has failed."""
+        waiting, failed, openings = self._waiting[partition], set[object](), self._openings(partition, rooms)
 
         def hopeful(queue: Queue) -> Iterator[Request]:
             own = {each for each in named if each.queue is queue}
             yield from own.union(*(waiting[shape].get(queue, ()) for shape in openings))
 
-        self._close(openings)
         while named or openings:
             queues = {each.queue for each in named}.union(*(waiting[shape] for shape in openings))
             for request in in_turn(Line(self._work.now.share(queue, partition), hopeful(queue)) for queue in queues):
                 if request not in named and request.first.shape not in openings:
                     break  # the lines are out of date, and making new ones is faster than going through them
                 named.discard(request)
-                if request.likeness not in failed or request in self._reserved.of:
-                    yield request
-                    if request not in self._causes:
-                        self._close(openings)
-                    elif request not in self._reserved.of:
-                        failed.add(request.likeness)
+                if not (own := self._reserved.of.get(request)) and request.likeness in failed:
+                    continue
+                yield request
+                if request in self._causes:
+                    failed.update(() if own else [request.likeness])
+                elif own and own.keeps_nodes and (left := self._rooms_left_by(own)):
+                    openings, failed = self._openings(partition, rooms := rooms + left), set()
+                    break
+                else:
+                    self._close(openings)
             else:
                 return
+
+    def _rooms_left_by(self, started: Kept) -> list[Room]:
+        """It has started elsewhere, and others may have what it had reserved."""
+        host = self._work.running[started.request.first].host
+        return [self._work.now.rooms[each.host.name] for each in started.placements if each.host is not host]
 
     def _try(self, request: Request) -> dict[Job, Bind]:
         self._unfile(request)

@@ -16,9 +16,13 @@ class Line:
 
     def __init__(self, share: Share, requests: Iterable[Request]) -> None:
         self.share = share
-        self.oldest: float | None = inf  # None once it is empty
+        self.oldest: float | None = -inf  # until it is opened; None once it is empty
         self._requests = requests
         self._by_user: dict[str, deque[Request]] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._by_user is not None
 
     def open(self) -> "Line":
         if self._by_user is None:
@@ -32,7 +36,7 @@ class Line:
         self.oldest = min([line[0].age for line in lines.values()]) if lines else None
 
     def take(self) -> Request | None:
-        if not (lines := self.open()._by_user):
+        if not (lines := self._by_user):
             return None
         user = self._next_user(lines) if len(lines) > 1 else next(iter(lines))
         request = lines[user].popleft()
@@ -71,7 +75,9 @@ def in_turn(lines: Iterable[Line]) -> Iterator[Request]:
         share = heaps[None][0][-1]
         while share not in leaves:
             share = heaps[share][0][-1]
-        if request := leaves[share].take():
+        if not (line := leaves[share]).is_open:
+            line.open()  # and its turn is worked out again, now that its age is known
+        elif request := line.take():
             yield request
         for each in reversed(share.lineage):  # a turn changes no other queue's use
             if again := entry(each):

@@ -13,7 +13,8 @@ from yarn_operator.scheduling.room import Placed
 from yarn_operator.scheduling.victims import Victim, Victims
 
 EVERY_SET_UP_TO = 10
-FIRST_VICTIMS = 32  # more are looked at only if no set of these will do
+# How many victims a search looks at, unless no set of those will do. It halves with each search of a pass.
+MOST_VICTIMS, FEWEST_VICTIMS = 1024, 32
 NODES_COMPARED = 32
 Harm = tuple[int, int, int]  # the masters, the jobs, and the place in order of the last victim
 LEAST_HARM = (0, 1, 0)
@@ -127,16 +128,19 @@ class _Search:
         return best
 
 
-def find_preemption(soon: Cluster, request: Request, victims: Victims, honoured: Honoured) -> Preemption | None:
+def find_preemption(
+    soon: Cluster, request: Request, victims: Victims, honoured: Honoured, earlier_searches: int
+) -> Preemption | None:
     """The work that is already leaving may be enough by itself."""
     search = _Search(soon, request, victims, honoured)
     in_order = victims.in_order(anywhere=search.is_limited)
     candidates = list(islice(in_order, 1))
     if candidates and (placements := soon.find(request, honoured)):
         return Preemption([], placements)
+    breadth = max(FEWEST_VICTIMS, MOST_VICTIMS >> earlier_searches)
     best = search.among(candidates) if candidates else None
     while not (best and (best[0] == LEAST_HARM or len(candidates) > 1)):
-        if not (more := list(islice(in_order, max(FIRST_VICTIMS - 1, len(candidates))))):
+        if not (more := list(islice(in_order, max(breadth - 1, len(candidates))))):
             break
         candidates += more
         best = search.among(candidates)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 from yarn_operator.api.allocation import DeviceAllocation, Phase
@@ -58,7 +59,7 @@ class Scheduler:
         self.refused: dict[Request, Refusal] = {}
         self._refused_alike: dict[object, Refusal] = {}
         self._waiting_users: dict[tuple[Queue, str], set[str]] = defaultdict(set)
-        self._soonest = Soonest(self.work)
+        self._soonest, self._searches = Soonest(self.work), count()
         for job in self.jobs:
             if (placed := self.work.take_in(job)) and job.status.eviction and not (job.pod and job.pod.protected):
                 self.work.evict(placed, job.status.eviction.preemptor)
@@ -158,7 +159,7 @@ class Scheduler:
         if not (may_preempt(work, request) and self._piles.of and work.empty.find(request)):
             return None
         victims = Victims(work, self._piles, request, self._waiting_users[request.queue, request.partition])
-        return find_preemption(work.soon, request, victims, respected)
+        return find_preemption(work.soon, request, victims, respected, next(self._searches))
 
     def _preempt(self, request: Request, plan: Preemption) -> None:
         work, name = self.work, request.first.name

@@ -14,6 +14,7 @@ from yarn_operator.scheduling.room import Placed, Room
 from yarn_operator.scheduling.work import Work
 
 LIKELY_NODES = 16  # and four more for each job; the rest are looked at only if these will not do
+Outlook = tuple[float, float]  # when a room will have an amount free, and the part of it that it lacks now
 
 
 class Soonest:
@@ -22,7 +23,8 @@ class Soonest:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._ends: dict[Placed, float | None] = {}
-        self._likely: dict[tuple[str, str, int], list[Host]] = {}
+        self._outlooks: dict[tuple[str, tuple[str, int]], list[Outlook]] = {}  # of each room in a partition
+        self._likely: dict[tuple[str, frozenset[tuple[str, int]]], list[Host]] = {}
 
     def _end(self, placed: Placed) -> float | None:
         """None for what may stay for as long as its owner likes, as no room is kept idle behind that."""
@@ -40,22 +42,30 @@ class Soonest:
         found = ((ends[each] if each in ends else ends.setdefault(each, self._end(each)), each) for each in work)
         return sorted([(end, each) for end, each in found if end is not None], key=lambda each: each[0])
 
+    def _enough_by(self, room: Room, resource: str, amount: int) -> Outlook:
+        lacking = left = amount - room.free.get(resource, 0)
+        if lacking <= 0:
+            return -inf, 0
+        for end, each in self._by_end(self._work.staying_on[room.host.name]):
+            if (left := left - each.job.amounts.get(resource, 0)) <= 0:
+                return end, lacking / amount
+        return inf, lacking / amount
+
+    def _rank(self, partition: str, amounts: frozenset[tuple[str, int]]) -> list[Host]:
+        rooms = self._work.soon.floors[partition].rooms[::-1]
+        for ask in amounts:
+            if (partition, ask) not in self._outlooks:
+                self._outlooks[partition, ask] = [self._enough_by(room, *ask) for room in rooms]
+        worst = list(
+            map(max, zip([(-inf, 0.0)] * len(rooms), *(self._outlooks[partition, ask] for ask in amounts), strict=True))
+        )
+        return [rooms[index].host for index in sorted(range(len(rooms)), key=worst.__getitem__)]
+
     def _likely_rooms(self, request: Request) -> Iterator[Room]:
-        """That could hold it, by when they will have enough of its first resource. The order is not kept up to date."""
+        """That could hold it, by when they will have enough of each resource. The order is not kept up to date."""
         work, shape = self._work, request.first.shape
-        ask = next(iter(shape.devices + shape.cpu_and_memory), None)
-        resource, amount = (ask.resource, ask.amount) if ask else ("", 0)
-
-        def enough_by(room: Room) -> tuple[float, int]:
-            lacking = left = amount - room.free.get(resource, 0)
-            for end, each in self._by_end(work.staying_on[room.host.name]) if lacking > 0 else ():
-                if (left := left - each.job.amounts.get(resource, 0)) <= 0:
-                    return end, lacking
-            return inf if lacking > 0 else -inf, lacking
-
-        if (key := (request.partition, resource, amount)) not in self._likely:
-            rooms = work.soon.floors[request.partition].rooms[::-1]
-            self._likely[key] = [room.host for room in sorted(rooms, key=enough_by)]
+        if (key := (request.partition, frozenset(shape.amounts.items()))) not in self._likely:
+            self._likely[key] = self._rank(*key)
         for host in self._likely[key]:
             if not host.unsuitable(shape) and work.empty.rooms[host.name].fit(shape) is not None:
                 yield work.soon.rooms[host.name]
