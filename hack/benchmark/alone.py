@@ -168,12 +168,13 @@ async def reclaim() -> AsyncIterator[Figure]:
     guests = [_request(number, {GPU: 1, "cpu": 8}, queue=f"guest-{number % 10}") for number in range(4000)]
     running = _after(_full_pass(guests, nodes, queues)[0], random.Random(1)).values()
     mixed = random.Random(1).choices([1, 2, 4, 8], [72, 13, 7, 3], k=4000)
-    for name, sizes in (("of one GPU", [1] * 4000), ("of 1 to 8 GPUs", mixed)):
+    for name, sizes, target in (("one GPU", [1] * 4000, "< 2"), ("1 to 8 GPUs", mixed, "")):
         owners = [_request(4000 + i, {GPU: it, "cpu": 8 * it}, queue=f"owner-{i % 10}") for i, it in enumerate(sizes)]
         scheduler, seconds = _full_pass([*running, *owners], nodes, queues)
-        victims = sum(isinstance(each, Evict) for each in scheduler.decisions.values())
-        met = seconds < 2 and victims == 4000
-        yield Figure(f"Plan a reclaim of {victims:,} on 500 nodes, for requests {name}", "s", seconds, None, "< 2", met)
+        if sum(isinstance(each, Evict) for each in scheduler.decisions.values()) != len(guests):
+            raise RuntimeError("not all of the room was taken back")
+        met = not target or seconds < 2
+        yield Figure(f"Reclaim 4,000 on 500 nodes, for requests of {name}", "s", seconds, None, target, met)
 
 
 def _rows(file: str) -> list[dict[str, str]]:

@@ -6,6 +6,7 @@ It only binds, in the same order and under the same limits and reservations. All
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import count
 
 from yarn_operator.api.allocation import DeviceAllocation, Phase
@@ -141,13 +142,14 @@ class Follower:
         """The `named`, and those of the shapes that fit these rooms, but none that is like one that has failed."""
         waiting, failed, openings = self._waiting[partition], set[object](), self._openings(partition, rooms)
 
-        def hopeful(queue: Queue) -> Iterator[Request]:
+        def hopeful(queue: Queue) -> set[Request]:
             own = {each for each in named if each.queue is queue}
-            yield from own.union(*(waiting[shape].get(queue, ()) for shape in openings))
+            return own.union(*[waiting[shape].get(queue, ()) for shape in openings])
 
         while named or openings:
             queues = {each.queue for each in named}.union(*(waiting[shape] for shape in openings))
-            for request in in_turn(Line(self._work.now.share(queue, partition), hopeful(queue)) for queue in queues):
+            lines = (Line(self._work.now.share(queue, partition), partial(hopeful, queue)) for queue in queues)
+            for request in in_turn(lines):
                 if request not in named and request.first.shape not in openings:
                     break  # the lines are out of date, and making new ones is faster than going through them
                 named.discard(request)

@@ -140,6 +140,7 @@ class Request:
             self.priority, self.age = max(job.priority for job in jobs), min(job.age for job in jobs)
             self.device_kinds = frozenset(filter(is_device, self.amounts))
             self.reservation = next(filter(None, (job.status.reservation for job in jobs)), None)
+        self.rank = -self.priority, self.age
         # Between changes, requests that are alike get the same answer.
         self.likeness = self.queue, self.user, self.partition, self.priority, self.deadline, first.group, members
 

@@ -1,9 +1,10 @@
 """Whose turn it is. Each bind changes the shares, so the next turn is worked out only when it is asked for."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from heapq import heappop, heappush, heapreplace
 from math import inf
+from operator import attrgetter
 
 from yarn_operator.scheduling.jobs import Request
 from yarn_operator.scheduling.shares import Share
@@ -14,7 +15,7 @@ Entry = tuple[float, float, float, str, Share]  # its standing, the age of its o
 class Line:
     """The requests of one queue: by user limit, priority and age. They are not read until it is opened."""
 
-    def __init__(self, share: Share, requests: Iterable[Request]) -> None:
+    def __init__(self, share: Share, requests: Callable[[], Iterable[Request]]) -> None:
         self.share = share
         self.oldest: float | None = -inf  # until it is opened; None once it is empty
         self._requests = requests
@@ -26,9 +27,13 @@ class Line:
 
     def open(self) -> "Line":
         if self._by_user is None:
-            self._by_user, apart = defaultdict(deque), self.share.limits_users
-            for request in sorted(self._requests, key=lambda each: (-each.priority, each.age)):
-                self._by_user[request.user if apart else ""].append(request)
+            in_order = deque(sorted(self._requests(), key=attrgetter("rank")))
+            self._by_user = defaultdict(deque)
+            if self.share.limits_users:
+                for request in in_order:
+                    self._by_user[request.user].append(request)
+            elif in_order:
+                self._by_user[""] = in_order
             self._look_at_heads(self._by_user)
         return self
 

@@ -87,7 +87,7 @@ class Scheduler:
                 self.reserved.add(kept)
         # A partition's own work goes before the default partition's, which may borrow from it.
         for partition in sorted(waiting, reverse=True):
-            lines = (Line(work.now.share(queue, partition), own).open() for queue, own in waiting[partition].items())
+            lines = (Line(work.now.share(queue, partition), own.copy).open() for queue, own in waiting[partition].items())
             for request in in_turn(lines):
                 self._decide(request)
         self._explain()
