@@ -3,16 +3,16 @@
 It only binds, in the same order and under the same limits and reservations. All else waits for the next full pass.
 """
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import partial
 from itertools import count
 
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.scheduling.decisions import Bind
 from yarn_operator.scheduling.jobs import Job, Request
-from yarn_operator.scheduling.order import Line, in_turn
+from yarn_operator.scheduling.order import RANK, Line, in_turn
 from yarn_operator.scheduling.queues import Queue
 from yarn_operator.scheduling.reservations import Honoured, Kept
 from yarn_operator.scheduling.room import Placed, Room
@@ -39,6 +39,7 @@ class Follower:
         self._requests: dict[Job, Request] = {}
         self._causes: dict[Request, Cause] = {}
         self._waiting: dict[str, dict[Cause, dict[Queue, set[Request]]]] = defaultdict(dict)  # by partition
+        self._by_rank: dict[tuple[Queue, str], list[Request]] = defaultdict(list)
         self._fresh: set[Request] = set()
         self._yet_to_reserve: set[Request] = set()  # as only a full pass makes reservations
         self._freed: list[Placed] = []
@@ -53,6 +54,7 @@ class Follower:
         self._causes[request] = cause = None if is_limited else request.first.shape
         self._waiting[request.partition].setdefault(cause, {}).setdefault(request.queue, set()).add(request)
         self._requests[request.first] = request
+        insort(self._by_rank[request.queue, request.partition], request, key=RANK)
 
     def _unfile(self, request: Request) -> None:
         by_queue = self._waiting[request.partition][self._causes.pop(request)]
@@ -62,6 +64,8 @@ class Follower:
         self._fresh.discard(request)
         self._yet_to_reserve.discard(request)
         del self._requests[request.first]
+        line = self._by_rank[request.queue, request.partition]
+        del line[bisect_left(line, request.rank, key=RANK)]
 
     def follow(self, uid: str, allocation: DeviceAllocation | None) -> bool:
         """Takes in an allocation as it is now. False means that only a full pass can, and this Follower is spent."""
@@ -132,9 +136,8 @@ class Follower:
                 del openings[shape]
 
     def _openings(self, partition: str, rooms: list[Room]) -> dict[Shape, list[Room]]:
-        found = (
-            {shape: list(rooms) for shape, some in self._waiting[partition].items() if shape and some} if rooms else {}
-        )
+        waiting = self._waiting[partition] if rooms else {}
+        found = {shape: list(rooms) for shape, some in waiting.items() if shape and some}
         self._close(found)
         return found
 
@@ -142,13 +145,16 @@ class Follower:
         """The `named`, and those of the shapes that fit these rooms, but none that is like one that has failed."""
         waiting, failed, openings = self._waiting[partition], set[object](), self._openings(partition, rooms)
 
-        def hopeful(queue: Queue) -> set[Request]:
-            own = {each for each in named if each.queue is queue}
-            return own.union(*[waiting[shape].get(queue, ()) for shape in openings])
+        def hopeful(queue: Queue) -> Iterator[Request]:
+            if not openings:
+                yield from sorted([each for each in named if each.queue is queue], key=RANK)
+            for each in self._by_rank[queue, partition].copy() if openings else ():
+                if each in named or self._causes[each] in openings:
+                    yield each
 
         while named or openings:
             queues = {each.queue for each in named}.union(*(waiting[shape] for shape in openings))
-            lines = (Line(self._work.now.share(queue, partition), partial(hopeful, queue)) for queue in queues)
+            lines = (Line(self._work.now.share(queue, partition), hopeful(queue)) for queue in queues)
             for request in in_turn(lines):
                 if request not in named and request.first.shape not in openings:
                     break  # the lines are out of date, and making new ones is faster than going through them
@@ -163,6 +169,8 @@ class Follower:
                     break
                 else:
                     self._close(openings)
+                if not (named or openings):
+                    return
             else:
                 return
 

@@ -1,7 +1,7 @@
 """Whose turn it is. Each bind changes the shares, so the next turn is worked out only when it is asked for."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush, heapreplace
 from math import inf
 from operator import attrgetter
@@ -10,44 +10,34 @@ from yarn_operator.scheduling.jobs import Request
 from yarn_operator.scheduling.shares import Share
 
 Entry = tuple[float, float, float, str, Share]  # its standing, the age of its oldest, and its name
+RANK = attrgetter("rank")
 
 
 class Line:
-    """The requests of one queue: by user limit, priority and age. They are not read until it is opened."""
+    """The requests of one queue, which come by rank, in the order of its user limit. No more are read than must be."""
 
-    def __init__(self, share: Share, requests: Callable[[], Iterable[Request]]) -> None:
-        self.share = share
+    def __init__(self, share: Share, by_rank: Iterable[Request]) -> None:
+        self.share, self.is_open = share, False
         self.oldest: float | None = -inf  # until it is opened; None once it is empty
-        self._requests = requests
-        self._by_user: dict[str, deque[Request]] | None = None
+        self._unread = iter(by_rank)
+        self._by_user: dict[str, deque[Request]] = defaultdict(deque)
 
-    @property
-    def is_open(self) -> bool:
-        return self._by_user is not None
-
-    def open(self) -> "Line":
-        if self._by_user is None:
-            in_order = deque(sorted(self._requests(), key=attrgetter("rank")))
-            self._by_user = defaultdict(deque)
-            if self.share.limits_users:
-                for request in in_order:
-                    self._by_user[request.user].append(request)
-            elif in_order:
-                self._by_user[""] = in_order
-            self._look_at_heads(self._by_user)
-        return self
-
-    def _look_at_heads(self, lines: dict[str, deque[Request]]) -> None:
+    def read_on(self) -> None:
+        lines, self.is_open = self._by_user, True
+        if self.share.limits_users:
+            for request in self._unread:
+                lines[request.user].append(request)
+        elif first := next(self._unread, None):
+            lines[first.user].append(first)
         self.oldest = min([line[0].age for line in lines.values()]) if lines else None
 
-    def take(self) -> Request | None:
-        if not (lines := self._by_user):
-            return None
+    def take(self) -> Request:
+        lines = self._by_user
         user = self._next_user(lines) if len(lines) > 1 else next(iter(lines))
         request = lines[user].popleft()
         if not lines[user]:
             del lines[user]
-        self._look_at_heads(lines)
+        self.read_on()
         return request
 
     def _next_user(self, lines: dict[str, deque[Request]]) -> str:
@@ -64,7 +54,7 @@ class Line:
 
 def in_turn(lines: Iterable[Line]) -> Iterator[Request]:
     """From the root down, the queue furthest under its guarantee; of equals, the one whose next request is older."""
-    leaves = {line.share: line for line in lines if line.oldest is not None}
+    leaves = {line.share: line for line in lines}
     # For each parent, a heap of those of its children below which something waits.
     heaps: dict[Share | None, list[Entry]] = defaultdict(list)
 
@@ -80,10 +70,10 @@ def in_turn(lines: Iterable[Line]) -> Iterator[Request]:
         share = heaps[None][0][-1]
         while share not in leaves:
             share = heaps[share][0][-1]
-        if not (line := leaves[share]).is_open:
-            line.open()  # and its turn is worked out again, now that its age is known
-        elif request := line.take():
-            yield request
+        if (line := leaves[share]).is_open:
+            yield line.take()
+        else:
+            line.read_on()  # and its turn is worked out again, now that its age is known
         for each in reversed(share.lineage):  # a turn changes no other queue's use
             if again := entry(each):
                 heapreplace(heaps[each.parent], again)

@@ -20,7 +20,7 @@ from yarn_operator.scheduling.decisions import Decision, Evict, Wait
 from yarn_operator.scheduling.explain import Explainer, some
 from yarn_operator.scheduling.hosts import Host
 from yarn_operator.scheduling.jobs import Intake, Job, Request
-from yarn_operator.scheduling.order import Line, in_turn
+from yarn_operator.scheduling.order import RANK, Line, in_turn
 from yarn_operator.scheduling.preemption import Preemption, find_preemption
 from yarn_operator.scheduling.queues import Queue, QueueTree
 from yarn_operator.scheduling.reservations import NO_RESERVATIONS, Honoured, Kept, Reservations
@@ -87,7 +87,10 @@ class Scheduler:
                 self.reserved.add(kept)
         # A partition's own work goes before the default partition's, which may borrow from it.
         for partition in sorted(waiting, reverse=True):
-            lines = (Line(work.now.share(queue, partition), own.copy).open() for queue, own in waiting[partition].items())
+            lines = (
+                Line(work.now.share(queue, partition), sorted(own, key=RANK))
+                for queue, own in waiting[partition].items()
+            )
             for request in in_turn(lines):
                 self._decide(request)
         self._explain()
