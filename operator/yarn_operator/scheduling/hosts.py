@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from yarn_operator.api.node import NodeDevice, YarnNode
 from yarn_operator.api.quantity import Amounts, to_amounts
-from yarn_operator.scheduling.requirements import describe, node_passes
+from yarn_operator.scheduling.requirements import node_passes
 from yarn_operator.scheduling.shapes import Ask, Misfit, Shape, has
 
 
@@ -68,11 +68,9 @@ class Host:
             return Misfit("is", "are", self.closed)
         if shape.runtime not in self._runtimes:
             return Misfit("lacks", "lack", f"the {shape.runtime} runtime")
-        for requirement in shape.node_attributes:
+        for requirement, misfit in shape.node_demands:
             if not node_passes(requirement, self.attributes):
-                if requirement.operator == "DoesNotExist":
-                    return has(requirement.key)
-                return Misfit("lacks", "lack", describe(requirement))
+                return misfit
         if shape.pod and self.for_pods is None:
             return has("no Kubernetes Node of the same name")
         if shape.pod and self.name in shape.pod.unfit:

@@ -59,7 +59,11 @@ class Shape:
     def __init__(self, spec: AllocationSpec, amounts: Amounts, spread: tuple[str, int] | None, pod: PodTerms | None):
         """`spread` is an application with its maxPerNode."""
         self.amounts, self.spread, self.pod = amounts, spread, pod
-        self.runtime, self.node_attributes, self.ports = spec.runtime, spec.node_attributes, sorted(spec.host_ports)
+        self.runtime, self.ports = spec.runtime, sorted(spec.host_ports)
+        self.node_demands = [
+            (each, has(each.key) if each.operator == "DoesNotExist" else Misfit("lacks", "lack", describe(each)))
+            for each in spec.node_attributes
+        ]
         self.devices = [
             Ask(name, amounts[name], for_resource(spec.device_attributes, name))
             for name in sorted(filter(is_device, amounts))
@@ -69,7 +73,7 @@ class Shape:
         self.device_count = sum(ask.amount for ask in self.devices)
         # Shapes with one `selector` suit the same hosts; with one `up_to_devices`, they also find the same devices.
         kinds = [(ask.resource, ask.demands) for ask in self.devices]
-        self.selector = repr((self.runtime, self.node_attributes, pod and pod.unfit, kinds))
+        self.selector = repr((self.runtime, spec.node_attributes, pod and pod.unfit, kinds))
         self.up_to_devices = repr((self.selector, [ask.amount for ask in self.devices]))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from math import inf
+from operator import itemgetter
 
 from yarn_operator.api.base import find_condition
 from yarn_operator.scheduling.hosts import Host
@@ -23,6 +24,7 @@ class Soonest:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._ends: dict[Placed, float | None] = {}
+        self._leaving_order: dict[tuple[Room, int], list[tuple[float, Placed]]] = {}
         self._outlooks: dict[tuple[str, tuple[str, int]], list[Outlook]] = {}  # of each room in a partition
         self._likely: dict[tuple[str, frozenset[tuple[str, int]]], list[Host]] = {}
 
@@ -40,13 +42,16 @@ class Soonest:
     def _by_end(self, work: Iterable[Placed]) -> list[tuple[float, Placed]]:
         ends = self._ends
         found = ((ends[each] if each in ends else ends.setdefault(each, self._end(each)), each) for each in work)
-        return sorted([(end, each) for end, each in found if end is not None], key=lambda each: each[0])
+        return sorted([(end, each) for end, each in found if end is not None], key=itemgetter(0))
 
     def _enough_by(self, room: Room, resource: str, amount: int) -> Outlook:
         lacking = left = amount - room.free.get(resource, 0)
         if lacking <= 0:
             return -inf, 0
-        for end, each in self._by_end(self._work.staying_on[room.host.name]):
+        staying = self._work.staying_on[room.host.name]
+        if (key := (room, len(staying))) not in self._leaving_order:
+            self._leaving_order[key] = self._by_end(staying)
+        for end, each in self._leaving_order[key]:
             if (left := left - each.job.amounts.get(resource, 0)) <= 0:
                 return end, lacking / amount
         return inf, lacking / amount
