@@ -8,6 +8,7 @@ from tests.unit.builders import GPU, device, node
 from tests.unit.world import World, gpu_nodes
 from yarn_operator.api.base import Condition, Namespace
 from yarn_operator.api.node import NodeSpec, NodeState
+from yarn_operator.api.pods import Node
 from yarn_operator.api.queue import QueueStatus, YarnQueue
 from yarn_operator.controller.plan import changes_the_rules
 
@@ -114,12 +115,16 @@ def test_our_own_reports_do_not_change_the_rules_but_an_agents_or_an_admins_word
     assert not changes_the_rules(host, reporting(used={GPU: 1}, state=NodeState.NEW))
     assert not changes_the_rules(queue, queue.but(status=QueueStatus(running_count=1)))
     assert not changes_the_rules(None, None)
+    held = host.status.devices[0].but(held_by="a container")
+    assert not changes_the_rules(host, reporting(devices=[held.but(releasing=True)]))
     for before, after in [
         (host, node("n", [device("n-0", healthy=False)])),
         (host, reporting(conditions=[Condition(type="Healthy", status="False")])),
         (host, reporting(runtimes=[])),
         (host, host.but(spec=NodeSpec(unschedulable=True))),
         (host, None),
+        (host, reporting(devices=[held])),
+        (Node(metadata={"name": "n"}), Node(metadata={"name": "n"}, spec={"unschedulable": True})),
         (None, queue),
         (queue, queue.but(spec=queue.spec.but(stopped=True))),
         (None, user),

@@ -16,7 +16,7 @@ from yarn_operator.controller.picture import Picture
 WAITS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400)
 
 LEADER = Gauge("yarn_operator_leader", "1 if this operator leads.")
-PASSES = Histogram("yarn_operator_pass_seconds", "How long it takes to plan one pass.")
+PASSES = Histogram("yarn_operator_pass_seconds", "How long it takes to plan one full pass.")
 _BINDS = Counter("yarn_binds", "Allocations bound to a node.", ["queue"])
 _PREEMPTIONS = Counter("yarn_preemptions", "Allocations preempted, by the victim's queue.", ["queue"])
 _WAITS = Histogram("yarn_wait_seconds", "How long an attempt waited to be bound.", ["queue"], buckets=WAITS)

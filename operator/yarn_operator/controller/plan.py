@@ -10,6 +10,7 @@ from yarn_operator.api.base import GROUP, Namespace, Resource, find_condition
 from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
 from yarn_operator.api.node import NodeState, NodeStatus, OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
+from yarn_operator.api.pods import Node
 from yarn_operator.api.queue import YarnQueue
 from yarn_operator.api.ticket import TICKET_SECONDS, Action, TicketStatus, YarnTicket
 from yarn_operator.api.usage import YarnUsage
@@ -30,6 +31,7 @@ from yarn_operator.scheduling.reports import Reports
 from yarn_operator.scheduling.scheduler import Scheduler
 from yarn_operator.scheduling.why import why
 
+RULE_KINDS = YarnNode, NodeAttribute, YarnQueue, YarnApplication, YarnCluster, Namespace, Node
 MEMBERS_PER_PASS = 64
 ANSWERS_PER_PASS = 8
 CATCH_UP_SECONDS = 30
@@ -106,16 +108,18 @@ def make_quick_plan(follower: Follower, changed: Mapping[str, DeviceAllocation |
 
 def changes_the_rules(before: Resource | None, after: Resource | None) -> bool:
     """Whether nothing may be bound until a full pass has seen this change. Our own reports do not."""
-    if not isinstance(after or before, (YarnNode, NodeAttribute, YarnQueue, YarnApplication, YarnCluster, Namespace)):
-        return False
-    return _rules_in(before) != _rules_in(after)
+    return isinstance(after or before, RULE_KINDS) and _rules_in(before) != _rules_in(after)
 
 
 def _rules_in(resource: Resource | None) -> object:
     if isinstance(resource, YarnNode):
         status = resource.status
-        offer = status.capability, status.runtimes, status.devices, status.reported_attributes
+        # A device that is being released can wait: work that is bound to it meanwhile waits on the node.
+        devices = [(it.resource, it.id, it.pool, it.attributes, it.is_usable(resource.spec)) for it in status.devices]
+        offer = status.capability, status.runtimes, devices, status.reported_attributes
         return resource.spec, resource.metadata.labels, offer, find_condition(status.conditions, "Healthy")
+    if isinstance(resource, Node):
+        return resource.spec, resource.metadata.labels
     return resource and getattr(resource, "spec", resource.metadata.annotations)
 
 
