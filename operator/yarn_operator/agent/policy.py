@@ -106,6 +106,12 @@ def _ids(annotations: Mapping[str, str], name: str, many: bool = False) -> list[
     return [int(word) for word in words]
 
 
+def _fixed_ids(namespace: Metadata) -> tuple[list[int], list[int], list[int]]:
+    """The user and the group, each alone in its list if it is fixed; and the supplemental groups."""
+    found = namespace.annotations
+    return _ids(found, "run-as-user"), _ids(found, "run-as-group"), _ids(found, "supplemental-groups", many=True)
+
+
 def _person(namespace: Metadata) -> Person:
     home = namespace.annotations.get(f"{GROUP}/home", "").strip() or None
     if home and not re.fullmatch(r"/[^:\x00-\x1f]*", home):
@@ -128,12 +134,11 @@ def _at_home(permitted: Permitted, person: Person, config: AgentConfig, files: H
 
 def permit(container: Container, config: AgentConfig, namespace: Metadata, files: HostFiles = OWN_FILES) -> Permitted:
     _check_network(container, config)
-    user, group = _ids(namespace.annotations, "run-as-user"), _ids(namespace.annotations, "run-as-group")
+    user, group, groups = _fixed_ids(namespace)
     if user:
         container = container.but(run_as_user=user[0])
     if user or group:  # a fixed user with a free choice of group could still read other people's files
         container = container.but(run_as_group=(group or user)[0])
-    groups = _ids(namespace.annotations, "supplemental-groups", many=True)
     mounts = [
         _resolved(each, config, files, next(iter(user), None), (group or user) + groups) for each in container.mounts
     ]
@@ -153,8 +158,7 @@ def _unowned(field: str, number: int | None, look_up: Callable[[int], object]) -
 
 def permit_on_host(container: Container, namespace: Metadata) -> Permitted:
     """A host process can reach all that its uid can, so nobody may choose to be somebody else."""
-    user, group = _ids(namespace.annotations, "run-as-user"), _ids(namespace.annotations, "run-as-group")
-    groups = _ids(namespace.annotations, "supplemental-groups", many=True)
+    user, group, groups = _fixed_ids(namespace)
     if 0 in (user + group + groups if user else [container.run_as_user, container.run_as_group, *group, *groups]):
         raise LaunchError("UserNotAllowed", "the default runtime never runs as root, or in its group: name another id")
     uid = user[0] if user else _unowned("runAsUser", container.run_as_user, pwd.getpwuid)

@@ -23,9 +23,14 @@ NODE_NAME = f"^{_DNS_LABEL}([.]{_DNS_LABEL})*$"
 
 ObjectName = Annotated[str, Field(pattern=NODE_NAME, max_length=253)]
 
+DEFAULT_NAMESPACE = "yarn-system"
 # It shares a namespace with the nodes' Leases, so no node may have this name.
 LEADER_LEASE = "yarn-operator-leader"
 IDENTITY_CONFIG_MAP = "yarn-cluster"
+
+
+def can_name_a_node(name: str) -> bool:
+    return bool(re.fullmatch(NODE_NAME, name)) and len(name) <= 253 and name != LEADER_LEASE
 
 
 def whole_device(device_id: str) -> str:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from yarn_operator.api.names import DEFAULT_NAMESPACE
 from yarn_operator.cli import systemd
 from yarn_operator.cli.options import (
-    DEFAULT_NAMESPACE,
     Config,
     Install,
     MetricsPort,

@@ -1,17 +1,14 @@
 """Options that several commands share."""
 
 import os
-import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from yarn_operator.api.names import LEADER_LEASE, NODE_NAME
+from yarn_operator.api.names import can_name_a_node
 from yarn_operator.support.errors import UserError
-
-DEFAULT_NAMESPACE = "yarn-system"
 
 
 def port_option(text: str) -> Any:
@@ -41,7 +38,7 @@ def as_flags(**values: object) -> list[str]:
 
 def node_name_or_host(name: str | None) -> str:
     name = name or socket.gethostname().lower()
-    if not re.fullmatch(NODE_NAME, name) or len(name) > 253 or name == LEADER_LEASE:
+    if not can_name_a_node(name):
         raise UserError(f"{name!r} cannot name a node: give a --node-name of lower-case letters, digits, - and .")
     return name
 

@@ -1,7 +1,6 @@
 """add-host and revoke-host, for a cluster that `yarn-operator up` made."""
 
 import base64
-import re
 import secrets
 from datetime import UTC, datetime, timedelta
 from string import ascii_lowercase, digits
@@ -15,12 +14,11 @@ from yarn_operator.kubectl.grants import allow_on, warn_of_loopback
 from yarn_operator.kubectl.output import Json, say, seconds_since
 from yarn_operator.support.errors import UserError
 
-LEASES_NAMESPACE = "yarn-system"
 MAX_INVITATION_DAYS = 30
 
 
-def _agent_is_alive(cluster: Cluster, node: str) -> bool:
-    lease = (cluster.find(path("leases", LEASES_NAMESPACE, node, "coordination.k8s.io/v1")) or {}).get("spec", {})
+def _agent_is_alive(cluster: Cluster, node: str, namespace: str) -> bool:
+    lease = (cluster.find(path("leases", namespace, node, "coordination.k8s.io/v1")) or {}).get("spec", {})
     return bool(lease.get("holderIdentity")) and seconds_since(lease["renewTime"]) < lease["leaseDurationSeconds"]
 
 
@@ -43,17 +41,17 @@ def add_host(
 ) -> None:
     """Print the command that joins a host to the cluster. It works once."""
     from yarn_operator.api.invitation import Invitation
-    from yarn_operator.api.names import LEADER_LEASE, NODE_NAME
+    from yarn_operator.api.names import DEFAULT_NAMESPACE, can_name_a_node
     from yarn_operator.api.rights import HOSTS_NAMESPACE
 
     cluster: Cluster = context.obj
-    if not re.fullmatch(NODE_NAME, name) or len(name) > 253 or name == LEADER_LEASE:
+    if not can_name_a_node(name):
         raise UserError(f"{name!r} cannot name a node: use lower-case letters, digits, - and .")
     if not 0 < seconds(expires) <= MAX_INVITATION_DAYS * 86400:
         raise UserError(f"--expires must be between 1s and {MAX_INVITATION_DAYS}d")
     if not cluster.find(path("namespaces", name=HOSTS_NAMESPACE, api="v1")):
         raise UserError(f"this is for a cluster of `yarn-operator up`, and this one has no namespace {HOSTS_NAMESPACE}")
-    if _agent_is_alive(cluster, name):
+    if _agent_is_alive(cluster, name, DEFAULT_NAMESPACE):
         raise UserError(f"the agent of {name} is alive: pick another name, or stop it first")
     connection = cluster.connection()
     if "certificate-authority-data" not in connection:
