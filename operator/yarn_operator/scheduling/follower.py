@@ -111,10 +111,10 @@ class Follower:
         return binds
 
     def _claimants(self, freed: set[Room]) -> Iterator[Request]:
-        """Those that may have a right to this room even if it is reserved."""
+        """Those that may have a right to this room though it is reserved."""
         for room in freed:
-            yield from (each for each in self._reserved.of if _fits(each.first.shape, room))
             for kept, _ in self._reserved.on.get(room.host.name, ()):
+                yield from (each for each in self._reserved.of if _fits(each.first.shape, room))
                 rivals = (each for each in self._yet_to_reserve if _fits(each.first.shape, room))
                 yield from (each for each in rivals if not respects(each, None, self._work)(kept))
 
@@ -130,7 +130,7 @@ class Follower:
         """Leaves the shapes for which one of their rooms has space that is not reserved."""
         everyone = Honoured(self._reserved)
         for shape, rooms in list(openings.items()):
-            while rooms and not (_fits(shape, rooms[-1]) and _fits(shape, rooms[-1], everyone.on(rooms[-1].host.name))):
+            while rooms and not _fits(shape, rooms[-1], everyone.on(rooms[-1].host.name)):
                 rooms.pop()
             if not rooms:
                 del openings[shape]
@@ -194,7 +194,9 @@ class Follower:
 
 
 def _fits(shape: Shape, room: Room, beside: Sequence[Placed] = ()) -> bool:
-    return room.free_devices >= shape.device_count and room.fit(shape, beside) is not None
+    """It is first tried alone, which is cheaper."""
+    fits_alone = room.free_devices >= shape.device_count and room.fit(shape) is not None
+    return fits_alone and (not beside or room.fit(shape, beside) is not None)
 
 
 def _only_words_differ(old: DeviceAllocation, new: DeviceAllocation) -> bool:
