@@ -23,7 +23,7 @@ from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.embedded.child import Child
 
 NODES, REQUESTS = 500, 2000
-DRAINS = 3
+DRAINS = 9  # on shared cores, one round's ratio can be half of another's
 APPLIES, APPLY_PAUSE_SECONDS = 300, 0.1
 STARTS = 20
 IDLE_SECONDS = 120  # two rounds of the slowest periodic work
