@@ -1,6 +1,7 @@
 """The shortcuts that only many nodes or victims bring into play."""
 
 import asyncio
+import gc
 import random
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from benchmark import alone
 from tests.unit.builders import GPU, node
 from tests.unit.world import World, gpu_nodes
+from yarn_operator.scheduling.hosts import Host
+from yarn_operator.scheduling.jobs import Job
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -64,6 +67,30 @@ def test_a_reservation_is_found_though_the_likeliest_nodes_would_not_do():
     world.submit("job", {GPU: 2, "cpu": 8})
     world.settle().submit("next", {GPU: 1, "cpu": 8})
     assert world.settle()["next"].reservation.node == world["job"].node_name
+
+
+def test_no_pass_leaves_its_nodes_or_jobs_for_the_cycle_collector(request):
+    def alive():
+        return sum(type(each) in (Host, Job) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before, world = alive(), World(gpu_nodes(2, 2, 2))
+    world.queue("owner", 4)
+    world.queue("guest")
+    world.submit("small", count=6, queue="guest", activeDeadlineSeconds=100)
+    world.settle().application("gang", minMembers=2, queue="owner")
+    world.submit("member", 2, count=2, application="gang")
+    world.submit("large", 2, queue="guest", priority=1)
+    world.submit("never", 3)
+    assert world.settle().victims()
+    assert world["large"].reservation
+    world.finish(*world.running("small"))
+    assert world.decide_quickly() == ["large"]
+    assert alive() > before
+    del world.last_plan
+    assert alive() == before
 
 
 @pytest.mark.skipif(not alone.TRACE.exists(), reason="../shared/trace is not here")

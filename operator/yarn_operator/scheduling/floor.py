@@ -25,13 +25,15 @@ class _Known:
 class Floor:
     def __init__(self, rooms: Iterable[Room]) -> None:
         self.rooms = sorted(rooms, key=lambda room: room.host.name, reverse=True)  # the highest bit is found fastest
-        self.everywhere = (1 << len(self.rooms)) - 1
+        # The lambdas below must not hold `self`: as a cycle, each pass's rooms would wait for a collection, and a
+        # collection of those stops every bind for 50 ms or more.
+        self.everywhere = everywhere = (1 << len(self.rooms)) - 1
         self._bits = {room.host.name: 1 << index for index, room in enumerate(self.rooms)}
         self._by_free_devices: dict[int, int] = defaultdict(int)
         for room in self.rooms:
             self._by_free_devices[room.free_devices] |= self._bits[room.host.name]
-        self._suitable: dict[str, int] = defaultdict(lambda: self.everywhere)  # by selector, as far as we have seen
-        self._known: dict[Shape, _Known] = defaultdict(lambda: _Known(self.everywhere))
+        self._suitable: dict[str, int] = defaultdict(lambda: everywhere)  # by selector, as far as we have seen
+        self._known: dict[Shape, _Known] = defaultdict(lambda: _Known(everywhere))
         self._freed: list[int] = []  # the rooms in which some was freed between one search and the next
         self._just_freed = 0
 
