@@ -11,7 +11,7 @@ from yarn_operator.kubectl.output import Json, plain, print_document, print_tabl
 from yarn_operator.kubectl.tickets import create_ticket, ticket_name
 from yarn_operator.support.errors import UserError
 
-ANSWER_SECONDS = 45  # on the largest clusters, the operator rests for half a minute between full passes
+ANSWER_SECONDS = 45  # on the largest clusters, the operator rests for about half a minute between full passes
 
 
 def _ask_operator(cluster: Cluster, name: str) -> Json:
