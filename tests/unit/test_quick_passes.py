@@ -156,3 +156,15 @@ def test_of_queues_that_stand_alike_the_older_request_goes_first():
     world.tick()
     world.submit("newer", queue="a")
     assert world.decide_quickly() == ["older"]
+
+
+def test_a_reservations_holder_at_its_queues_maximum_borrows_room_that_is_freed():
+    world = World([node("plain", 2), node("x", 1, spec={"partition": "x"})], lendingPartitions=["x"])
+    world.queue("limited", maximum=1)
+    world.submit("first", queue="limited")
+    world.submit("own", partition="x")
+    world.settle().submit("second", queue="limited")
+    assert world.settle()["second"].reservation
+    world.finish("own")
+    assert world.decide_quickly() == ["second"]
+    assert world["second"].node_name == "x"

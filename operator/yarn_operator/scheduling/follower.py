@@ -111,10 +111,12 @@ class Follower:
         return binds
 
     def _claimants(self, freed: set[Room]) -> Iterator[Request]:
-        """Those that may have a right to this room though it is reserved."""
+        """Those that may have a right to this room though it is reserved, or borrow it though they are at a limit."""
         for room in freed:
-            for kept, _ in self._reserved.on.get(room.host.name, ()):
+            reservations = self._reserved.on.get(room.host.name, ())
+            if reservations or room.host.partition in self._work.lending:
                 yield from (each for each in self._reserved.of if _fits(each.first.shape, room))
+            for kept, _ in reservations:
                 rivals = (each for each in self._yet_to_reserve if _fits(each.first.shape, room))
                 yield from (each for each in rivals if not respects(each, None, self._work)(kept))
 
