@@ -11,7 +11,7 @@ from yarn_operator.kubectl.output import Json, plain, print_document, print_tabl
 from yarn_operator.kubectl.tickets import create_ticket, ticket_name
 from yarn_operator.support.errors import UserError
 
-ANSWER_SECONDS = 45  # on the largest clusters, the operator rests for about half a minute between full passes
+ANSWER_SECONDS = 55  # nearly a ticket's life: on the largest clusters, a full pass and its rest take most of that
 
 
 def _ask_operator(cluster: Cluster, name: str) -> Json:
@@ -21,7 +21,10 @@ def _ask_operator(cluster: Cluster, name: str) -> Json:
         if (answer := cluster.get(path("yarntickets", cluster.namespace, ticket)).get("status", {})).get("answered"):
             return {key: value for key, value in answer.items() if key not in ("answered", "conditions")}
         time.sleep(0.2)
-    raise UserError(f"no operator answered in {ANSWER_SECONDS} s, and nothing starts without one: is it running?")
+    raise UserError(
+        f"no operator answered in {ANSWER_SECONDS} s, and nothing starts without one: is it running? "
+        "On a cluster of thousands of nodes it may only be busy, so ask again"
+    )
 
 
 def why(context: typer.Context, name: Allocation, output: Output = None) -> None:
