@@ -215,4 +215,5 @@ async def pack() -> AsyncIterator[Figure]:
     yield Figure(
         "Trace, beside first fit: GPUs in use of 6,212", "", sum(ours), sum(peer), "≥ 6,178", sum(ours) >= 6178
     )
-    yield Figure("Trace: 8-GPU tasks placed of 44", "", ours.count(8), peer.count(8), "≥ 42", ours.count(8) >= 42)
+    whole = ours.count(8)
+    yield Figure("Trace, beside first fit: 8-GPU tasks placed of 44", "", whole, peer.count(8), "≥ 42", whole >= 42)
