@@ -32,6 +32,7 @@ from yarn_operator.cli.options import (
 from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import Restart, UserError
 from yarn_operator.support.state_folder import sole_use
+from yarn_operator.support.text import PlainFormatter, plain_lines
 
 if TYPE_CHECKING:
     from yarn_operator.agent.config import AgentConfig
@@ -239,7 +240,9 @@ def doctor(
 
 def main() -> None:
     gc.set_threshold(50_000, 10, 10)  # at Python's 700, much of a start or a large pass goes on looking for cycles
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("yarn_operator").setLevel(logging.INFO)
     try:
         app(prog_name="yarn-operator")
@@ -249,5 +252,5 @@ def main() -> None:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        print(f"yarn-operator: {error}", file=sys.stderr)
+        print(f"yarn-operator: {plain_lines(error)}", file=sys.stderr)
         sys.exit(1)

@@ -1,8 +1,9 @@
 """Finds an allocation, and reads it."""
 
 from yarn_operator.kubectl.cluster import Cluster, path
-from yarn_operator.kubectl.output import Json, plain
+from yarn_operator.kubectl.output import Json
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.text import plain
 
 
 def pod_of(allocation: Json) -> str | None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from yarn_operator.kubectl.agents import StreamError
 from yarn_operator.kubectl.allocations import headline
 from yarn_operator.kubectl.cluster import GROUP, RETRY_SECONDS, Cluster, KubectlError, path
-from yarn_operator.kubectl.output import Json, plain, say
+from yarn_operator.kubectl.output import Json, say
 from yarn_operator.kubectl.terminal import WHY_MISSING, Terminal
 from yarn_operator.kubectl.tickets import target_on
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.text import plain
 
 FINISHED = ("Succeeded", "Failed")
 PATIENCE_SECONDS = 60  # for an agent that still has the last output of an attempt that is over

@@ -6,7 +6,8 @@ from itertools import cycle
 from rich.text import Text
 
 from yarn_operator.kubectl.amounts import load
-from yarn_operator.kubectl.output import Json, plain
+from yarn_operator.kubectl.output import Json
+from yarn_operator.support.text import plain
 
 MIN_CELL, MAX_CELL = 15, 28
 COLOURS = (75, 114, 215, 177, 80, 221, 211, 149, 147, 180)

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from yarn_operator.support.text import plain
+
 Json = dict[str, Any]
-
-
-def plain(value: object) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
 
 
 def say(text: str) -> None:

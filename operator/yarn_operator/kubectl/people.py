@@ -10,8 +10,9 @@ import typer
 
 from yarn_operator.kubectl.cluster import GROUP, Cluster, manifest, path
 from yarn_operator.kubectl.grants import RBAC, bind, owned_by, warn_of_loopback
-from yarn_operator.kubectl.output import Json, plain, say
+from yarn_operator.kubectl.output import Json, say
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.text import plain
 
 TOKEN_SECONDS = 10 * 365 * 86400
 MAX_ID = 2**31 - 1

@@ -7,9 +7,10 @@ import typer
 from yarn_operator.kubectl.allocations import find_allocation, headline
 from yarn_operator.kubectl.cluster import Cluster, path
 from yarn_operator.kubectl.options import Allocation, Output
-from yarn_operator.kubectl.output import Json, plain, print_document, print_table
+from yarn_operator.kubectl.output import Json, print_document, print_table
 from yarn_operator.kubectl.tickets import create_ticket, ticket_name
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.text import plain
 
 ANSWER_SECONDS = 55  # nearly a ticket's life: on the largest clusters, a full pass and its rest take most of that
 

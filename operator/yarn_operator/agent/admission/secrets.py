@@ -5,8 +5,9 @@ import json
 
 from yarn_operator.agent.admission.registries import logins_for
 from yarn_operator.agent.errors import LaunchError
+from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.base import Json, Namespace
-from yarn_operator.api.container import Container, EnvVar
+from yarn_operator.api.container import EnvVar
 from yarn_operator.api.rights import SECRETS_ROLE
 from yarn_operator.kube.client import FORBIDDEN, Api, ApiError
 
@@ -39,7 +40,9 @@ async def _read(api: Api, namespace: str, name: str, key: str, optional: bool = 
     raise LaunchError("SecretNotFound", f"{problem}: create it first")
 
 
-async def literal_env(api: Api, namespace: str, container: Container) -> list[EnvVar]:
+async def literal_env(api: Api, allocation: DeviceAllocation) -> list[EnvVar]:
+    namespace, container = allocation.metadata.namespace, allocation.spec.container
+    assert container
     env = []
     for variable in container.env:
         if variable.value_from is None:
@@ -54,8 +57,10 @@ async def literal_env(api: Api, namespace: str, container: Container) -> list[En
     return env
 
 
-async def registry_logins(api: Api, namespace: str, container: Container) -> list[dict[str, str]]:
+async def registry_logins(api: Api, allocation: DeviceAllocation) -> list[dict[str, str]]:
     """Only those for the image's own registry."""
+    namespace, container = allocation.metadata.namespace, allocation.spec.container
+    assert container
     logins = []
     for ref in container.image_pull_secrets:
         content = await _read(api, namespace, ref.name, LOGINS_KEY)

@@ -90,7 +90,7 @@ class Launcher:
                 if container:
                     if not runtime.capabilities.shares_host:  # refuse before a long pull, not after it
                         permit(container, node.config, Metadata(name=user), node.files)
-                    logins = partial(registry_logins, node.api, user, container)
+                    logins = partial(registry_logins, node.api, allocation)
                     await runtime.prepare(container, logins, partial(setattr, progress, "pulling"))
                 progress.has_image, progress.obstacle, progress.failures = True, None, 0
         except (ApiError, RuntimeUnavailable) as error:
@@ -107,7 +107,7 @@ class Launcher:
             permitted = permit_on_host(container, namespace)
         else:
             permitted = permit(container, node.config, namespace, node.files)
-        env = await literal_env(node.api, user, container)
+        env = await literal_env(node.api, allocation)
         # Docker and systemd wait this long at a shutdown.
         grace = min(container.termination_grace_period_seconds, await node.grace_cap(Terms.of(allocation).queue))
         container = permitted.container.but(env=env, termination_grace_period_seconds=grace)
