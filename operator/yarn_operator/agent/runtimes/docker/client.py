@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import aiodocker
 import aiohttp
@@ -37,6 +38,25 @@ async def docker_call(refusal: str | None = None, seconds: float | None = REQUES
         raise RuntimeUnavailable(f"Docker does not answer: {error!r}") from None
 
 
+class _Docker(aiodocker.Docker):
+    """aiodocker asks for the engine's API version once, but Docker can be upgraded or downgraded under an agent."""
+
+    async def _do_query(self, *arguments: Any, **options: Any) -> aiohttp.ClientResponse:
+        try:
+            response = await super()._do_query(*arguments, **options)
+        except aiodocker.DockerError as error:
+            if error.status != BAD_REQUEST or not error.message.startswith("client version "):
+                raise
+            self.api_version = "auto"
+            if not isinstance(options.get("data"), str | bytes | None):  # a stream cannot be sent twice
+                raise aiodocker.DockerError(NO_CONNECTION, error.message) from None
+            response = await super()._do_query(*arguments, **options)
+        # A newer engine still serves the old version, but without its newer features.
+        if version := response.headers.get("Api-Version"):
+            self.api_version = f"v{version}"
+        return response
+
+
 @asynccontextmanager
 async def connect_docker(files: HostFiles = OWN_FILES) -> AsyncIterator[aiodocker.Docker]:
     address, connector = os.environ.get("DOCKER_HOST") or DEFAULT_HOST, None
@@ -47,7 +67,7 @@ async def connect_docker(files: HostFiles = OWN_FILES) -> AsyncIterator[aiodocke
         # With no limit, or a hundred people who follow logs would keep us from Docker.
         address, connector = "unix://localhost", aiohttp.UnixConnector(str(socket), limit=0)
     try:
-        client = aiodocker.Docker(address, connector)
+        client = _Docker(address, connector)
     except ValueError as error:
         raise UserError(f"DOCKER_HOST should look like {DEFAULT_HOST}: {error}") from None
     async with client, client.connector:
