@@ -4,10 +4,13 @@ import asyncio
 
 import pytest
 
+from yarn_operator.api.allocation import DeviceAllocation, Phase
+from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.node import YarnNode
+from yarn_operator.api.queue import YarnQueue
 from yarn_operator.kube import cache
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import Api
+from yarn_operator.kube.client import Api, ApiError
 
 
 def body(uid, version, partition=""):
@@ -101,3 +104,43 @@ def test_a_replay_that_leaves_something_out_calls_for_a_list(monkeypatch, replay
 
     asyncio.run(replay())
     assert bool(doubts) == is_doubted
+
+
+def seen(kind, where=None, **fields):
+    """A cache that has read a plain object, and then this update of it."""
+    found = Cache(None, kind, lambda *_: None, where)
+    plain = {"spec": {"resources": {"cpu": 1}}, "status": {"nodeName": "n1"}}
+    found.observe(body("a", 1) | plain)
+    assert found.get("a")
+    found.observe(body("a", 2) | plain | fields)
+    return found
+
+
+def test_an_unreadable_update_still_shows_what_can_be_read():
+    status = {"phase": "Paused", "nodeName": "n2", "devices": [{"resource": "gpu", "id": "0"}]}
+    found = seen(DeviceAllocation, spec={"resources": {"gpu": "half"}, "runtime": "newer"}, status=status)
+    allocation = found.get("a")
+    assert (allocation.status.phase, allocation.status.node_name) == (Phase.RUNNING, "n2")
+    assert allocation.amounts == {"gpu": 1}
+    for write in (found.replace_status(allocation, allocation.status), found.delete(allocation)):
+        with pytest.raises(ApiError, match="left as it is"):
+            asyncio.run(write)
+
+
+def test_nothing_starts_because_of_an_unreadable_update():
+    newer = {"resources": {"cpu": 1}, "topologyPolicy": "Ring"}
+    assert seen(DeviceAllocation, spec=newer, status={}).get("a").spec.suspend
+    assert seen(DeviceAllocation, ("status", "nodeName", "n1"), spec=newer).get("a") is None
+    assert seen(YarnApplication, spec={"template": {"spec": newer}}).get("a") is None
+    assert seen(YarnNode, status={"conditions": [{"type": "Healthy", "status": "Partly"}]}).get("a").spec.unschedulable
+    queue = seen(YarnQueue, spec={"namespaces": ["x"], "preemption": {"withinQueue": "Fairly"}}).get("a")
+    assert (queue.spec.stopped, queue.spec.preemption.protected, queue.spec.namespaces) == (True, True, ["x"])
+    assert not seen(YarnQueue, status={"runningCount": "many"}).get("a").spec.stopped
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_an_object_stops_being_unreadable(deleted):
+    found = seen(YarnNode, spec={"partition": 7})
+    assert found.unreadable["a"].field == "spec.partition"
+    found.observe(body("a", 3), deleted)
+    assert (found.unreadable, [each.spec.unschedulable for each in found]) == ({}, [] if deleted else [False])

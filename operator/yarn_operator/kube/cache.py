@@ -1,7 +1,8 @@
 """A picture of one kind of resource, keyed by UID, that never moves back in time.
 
 Watch events, our own LISTs and the answers to our own writes all feed it, in any order. The LIST is the authority,
-because kopf says nothing of an object that was deleted during a gap in its watch.
+because kopf says nothing of an object that was deleted during a gap in its watch. An object that cannot be read
+is replaced by a stand-in: see unreadable.py.
 """
 
 import asyncio
@@ -14,7 +15,11 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from yarn_operator.api.base import Json, Model, Resource
-from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError
+from yarn_operator.kube.backoff import Backoff
+from yarn_operator.kube.client import Api
+from yarn_operator.kube.errors import CONFLICT, NOT_FOUND, UNPROCESSABLE, ApiError
+from yarn_operator.kube.events import Events
+from yarn_operator.kube.unreadable import Unreadable, stand_in
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -25,6 +30,7 @@ RELISTED_PER_SECOND = 50  # a long list is read less often, as each object costs
 RELIST_PAUSE_SECONDS = 2
 REPLAY_SECONDS = 2  # a replay is over after this long a pause
 WATCH_LAG_SECONDS = 10
+RETELL_SECONDS = 1800  # Kubernetes keeps an Event for an hour
 
 
 class Cache(Generic[R]):
@@ -41,15 +47,22 @@ class Cache(Generic[R]):
         """
         self.kind = kind
         self.field_selector = "{}.{}={}".format(*where) if where else ""
+        self.selected = where[2] if where else None
         self._api = api
         self._on_change = on_change
         self._where = where
+        # An agent would run a stand-in as if it were the whole spec. It leaves alone the work that is bound to its
+        # node and missing from its cache.
+        self._has_stand_ins = not where or where[:2] != ("status", "nodeName")
         self._objects: dict[str, R] = {}
+        self.unreadable: dict[str, Unreadable] = {}
+        self._newly_unreadable = asyncio.Event()
         self._versions: dict[str, int] = {}  # also of objects that have left, so that late events cannot revive them
         self._listed_at = 0
         self._listing = asyncio.Lock()
         self._doubted = asyncio.Event()
         self._replayed: set[str] = set()
+        self._watched_during_replay: set[str] = set()
         self._replay_end: asyncio.TimerHandle | None = None
         self.listed = False  # the last LIST was answered
         self._watched_up_to = 0
@@ -71,19 +84,26 @@ class Cache(Generic[R]):
         self._watch_behind_since = None
         self.observe(body, deleted)
 
+    def changed_after_replay(self, uid: str) -> None:
+        """An object that is new since kopf's listing was rightly left out of it."""
+        if self._replayed:
+            self._watched_during_replay.add(uid)
+
     def replayed(self, uid: str) -> None:
         """kopf has listed afresh, so it may have missed deletions: of those that it does not replay."""
         if uid in self._replayed:  # this is yet another listing
             self._replayed.clear()
+            self._watched_during_replay.clear()
         self._replayed.add(uid)
         if self._replay_end:
             self._replay_end.cancel()
         self._replay_end = asyncio.get_running_loop().call_later(REPLAY_SECONDS, self._check_replay)
 
     def _check_replay(self) -> None:
-        if not self._replayed.issuperset(self._objects):
+        if self._objects.keys() - self._replayed - self._watched_during_replay:
             self.doubt()
         self._replayed.clear()
+        self._watched_during_replay.clear()
 
     def observe(self, body: Json, deleted: bool = False) -> None:
         version = int(body["metadata"]["resourceVersion"])
@@ -100,17 +120,44 @@ class Cache(Generic[R]):
             return
         if version > self._watched_up_to:
             self._watch_behind_since = self._watch_behind_since or time.monotonic()
-        try:
-            before, after = self._objects.get(uid), self.kind.model_validate(body)
-        except ValidationError as error:
-            log.error("Cannot read %s %s: %s", self.kind.__name__, body["metadata"]["name"], error)
+        before, after = self._objects.get(uid), self._read(body)
+        if after is None:
+            if before:
+                self._on_change(self._objects.pop(uid), None)
             return
         self._objects[uid] = after
         # With most of a Pod's changes, nothing that we read has changed.
         if not before or before.but(metadata=before.metadata.but(resource_version=str(version))) != after:
             self._on_change(before, after)
 
+    def _read(self, body: Json) -> R | None:
+        uid = body["metadata"]["uid"]
+        try:
+            found = self.kind.model_validate(body)
+        except ValidationError as error:
+            self.unreadable[uid] = problem = Unreadable.of(self.kind, body, error)
+            self._newly_unreadable.set()
+            return stand_in(self.kind, body, problem) if self._has_stand_ins else None
+        self.unreadable.pop(uid, None)
+        return found
+
+    async def keep_reporting_unreadable(self, events: Events, reader: str) -> None:
+        told_at: dict[tuple[str, str], float] = {}
+        while True:
+            now = time.monotonic()
+            told_at = {key: at for key, at in told_at.items() if now - at < RETELL_SECONDS}
+            for uid, problem in self.unreadable.items():
+                if (uid, problem.field) not in told_at:
+                    told_at[uid, problem.field] = now
+                    events.record(problem.subject, "Unreadable", problem.message(reader), warning=True)
+            await until_set(self._newly_unreadable, RELIST_SECONDS)
+
+    def _refuse_to_change(self, current: R) -> ApiError:
+        field = self.unreadable[current.uid].field
+        return ApiError(UNPROCESSABLE, f"{current.own_path} is left as it is, because its {field} cannot be read")
+
     def _drop(self, uid: str) -> None:
+        self.unreadable.pop(uid, None)
         self._on_change(self._objects.pop(uid, None), None)
 
     def doubt(self) -> None:
@@ -141,19 +188,26 @@ class Cache(Generic[R]):
     async def keep_listed(self) -> None:
         while True:
             await until_set(self._doubted, max(RELIST_SECONDS, len(self._objects) / RELISTED_PER_SECOND))
+            await self._relist_until_answered()
+            await asyncio.sleep(RELIST_PAUSE_SECONDS)
+
+    async def _relist_until_answered(self) -> None:
+        backoff = Backoff()
+        while True:
             try:
-                await self.relist()
+                return await self.relist()
             except ApiError as error:
                 log.warning("%s", error)
                 self.listed = False
-                self.doubt()
-            await asyncio.sleep(RELIST_PAUSE_SECONDS)
+                await backoff.wait(error)
 
     async def create(self, body: Json) -> None:
         self.observe(await self._api.request("POST", self.kind.path(body["metadata"].get("namespace", "")), body))
 
     async def replace_status(self, current: R, status: Model) -> None:
         """Write the whole status, unless the object has changed since `current` was read."""
+        if current.uid in self.unreadable and not self.unreadable[current.uid].allows_new_status:
+            raise self._refuse_to_change(current)
         patch = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": current.metadata.resource_version},
             {"op": "add", "path": "/status", "value": status.wire()},
@@ -170,6 +224,8 @@ class Cache(Generic[R]):
 
     async def delete(self, current: R) -> None:
         """Delete the object, unless it has changed since `current` was read."""
+        if current.uid in self.unreadable:
+            raise self._refuse_to_change(current)
         guard = {"preconditions": {"resourceVersion": current.metadata.resource_version}}
         async with self._rereading_if_stale(current):
             await self._api.request("DELETE", current.own_path, guard)

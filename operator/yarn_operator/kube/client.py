@@ -1,55 +1,43 @@
-"""Plain JSON to and from the API server, with the official client's credentials and connections."""
+"""Plain JSON to and from the API server."""
 
 import base64
 import json
-import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
-from urllib.request import getproxies
 
 import aiohttp
 import yaml
-from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient, Configuration
 from pydantic_core import from_json
 
 from yarn_operator.api.base import Json
-from yarn_operator.support.errors import UserError
+from yarn_operator.kube.credentials import Configuration, load_credentials
+from yarn_operator.kube.errors import CONFLICT as CONFLICT
+from yarn_operator.kube.errors import FORBIDDEN as FORBIDDEN
+from yarn_operator.kube.errors import NOT_FOUND as NOT_FOUND
+from yarn_operator.kube.errors import UNAUTHORIZED as UNAUTHORIZED
+from yarn_operator.kube.errors import UNREACHABLE as UNREACHABLE
+from yarn_operator.kube.errors import ApiError as ApiError
+from yarn_operator.kube.errors import RepeatedErrors
+from yarn_operator.kube.transport import Transport
 from yarn_operator.support.state_folder import write_private
 
-REQUEST_SECONDS = 30
 PAGE_SIZE = 1000
 TOKEN_SECONDS = 20 * 365 * 86400
-UNREACHABLE = 0
-UNAUTHORIZED = 401
-FORBIDDEN = 403
-NOT_FOUND = 404
-CONFLICT = 409
-APPLY_PATCH = "application/apply-patch+yaml; charset=utf-8"  # without the charset, the client would encode it again
+APPLY_PATCH = "application/apply-patch+yaml"
 MERGE_PATCH = "application/merge-patch+json"
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-    @property
-    def is_refusal(self) -> bool:
-        """It was heard, and certainly not written."""
-        return self.status in (400, FORBIDDEN, 413, 422) or self.is_too_large
-
-    @property
-    def is_too_large(self) -> bool:
-        return self.status >= 413 and any(each in str(self) for each in ("request is too large", "larger than max"))
+USER_AGENT = "yarn-operator-client"  # the API server takes it as the field manager of writes that name none
 
 
 class Api:
-    def __init__(self, client: ApiClient) -> None:
-        self._client = client
-        self.configuration: Configuration = client.configuration
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+
+    @property
+    def configuration(self) -> Configuration:
+        return self.transport.credentials.current
 
     async def request(
         self,
@@ -59,25 +47,28 @@ class Api:
         *,
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
+        on_error: Callable[[ApiError], None] = lambda _: None,
     ) -> Json:
-        _, url, headers, _, _ = await self._client.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
-            auth_settings=["BearerToken"],
-        )
-        try:
-            response = await self._client.call_api(method, url, headers, body, _request_timeout=REQUEST_SECONDS)
+        """`on_error` hears of each error that the server answers with, also of those that are retried."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        async with self.transport.send(method, path, data, query, content_type, on_error=on_error) as response:
             content = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or "no answer in time"
-            raise ApiError(UNREACHABLE, f"cannot reach the API server at {self.configuration.host}: {cause}") from None
-        is_json = response.headers.get("Content-Type", "").startswith("application/json")
-        answer: Json = from_json(content) if is_json else {}
-        if response.status >= 300:
-            raise ApiError(response.status, f"{method} {path}: {answer.get('message', response.reason)}")
+        if response.content_type != "application/json" and not path.startswith("/api"):
+            return {}
+        try:
+            answer: Json = from_json(content)
+        except ValueError:
+            raise ApiError(UNREACHABLE, f"{method} {path}: the answer of {response.url.host} is not JSON") from None
         return answer
+
+    async def watch(self, path: str, query: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
+        """The lines of one watch. A last line that was cut short is left out."""
+        async with self.transport.send("GET", path, query=query, is_watch=True) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in filter(None, lines):
+                    yield line
 
     async def pages(self, path: str, field_selector: str) -> AsyncIterator[Json]:
         """One consistent LIST, in parts, as its JSON is many times the size of what we keep of it."""
@@ -127,20 +118,13 @@ def write_kubeconfig(file: Path, server: str, authority: bytes, user: str, crede
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Api]:
-    # Where it trusts the environment, aiohttp goes to a thread twice for each request, to look for proxies.
-    configuration = Configuration(client_session_kwargs={"trust_env": bool(getproxies())})
-    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    files = named or "~/.kube/config"
-    try:
-        if not named and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(configuration)
-        elif any(Path(each).expanduser().exists() for each in files.split(os.pathsep)):
-            await config.load_kube_config(files, client_configuration=configuration)
-        else:
-            raise FileNotFoundError("no such file")
-    except (config.ConfigException, yaml.YAMLError, OSError, TypeError) as error:
-        raise UserError(
-            f"no cluster in {files} ({error}): set KUBECONFIG, or start one with `yarn-operator up`"
-        ) from None
-    async with ApiClient(configuration) as client:
-        yield Api(client)
+    """Pass a kubeconfig only for a lab's own API server, which is then never proxied."""
+    credentials = await load_credentials(kubeconfig)
+    with ExitStack() as stack:
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(repeats := RepeatedErrors())
+            stack.callback(handler.removeFilter, repeats)
+        # With a limit, watches and slow writes could keep a Lease from being renewed.
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": USER_AGENT}) as session:
+            yield Api(Transport(session, credentials))

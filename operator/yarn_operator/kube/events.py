@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
 from yarn_operator.api.base import MAX_MESSAGE, Json, Resource, now
-from yarn_operator.kube.client import Api, ApiError
+from yarn_operator.kube.backoff import Backoff
+from yarn_operator.kube.client import NOT_FOUND, Api, ApiError
 from yarn_operator.kube.pace import Pace
 
 log = logging.getLogger(__name__)
@@ -54,10 +55,14 @@ class Events:
             self.record(allocation, new.reason, new.message or "", warning=trouble)
 
     async def keep_posting(self) -> None:
+        backoff = Backoff()
         while True:
             event = await self._queue.get()
             await self._pace.turn()
             try:
                 await self._api.request("POST", f"/api/v1/namespaces/{event['metadata']['namespace']}/events", event)
+                backoff.reset()
             except ApiError as error:
                 log.warning("Dropped an Event: %s", error)
+                if not error.is_refusal and error.status != NOT_FOUND:  # those concern one namespace alone
+                    await backoff.wait(error)

@@ -10,13 +10,16 @@ from datetime import UTC, datetime
 
 from yarn_operator.api.base import Json
 from yarn_operator.api.names import LEADER_LEASE
-from yarn_operator.kube.client import CONFLICT, Api, ApiError
+from yarn_operator.kube.backoff import LONGEST_SECONDS, Backoff
+from yarn_operator.kube.client import Api
+from yarn_operator.kube.errors import CONFLICT, NOT_FOUND, UNAUTHORIZED, ApiError
 from yarn_operator.support.errors import UserError
+from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
 RENEWALS_PER_HEARTBEAT_LEASE = 4
-RETRY_SECONDS = 1
+POLL_SECONDS = 1
 
 
 def leases_path(namespace: str) -> str:
@@ -36,15 +39,32 @@ class _Lease:
         self._seen: Json | None = None
         self._seen_at = 0.0
 
+    def _on_error(self, error: ApiError) -> None:
+        """Hears of each error that the server answers with, also of those that the client retries."""
+
+    async def _read(self) -> Json | None:
+        try:
+            return await self._api.request("GET", self._path, on_error=self._on_error)
+        except ApiError as error:
+            if error.status != NOT_FOUND:
+                raise
+        return None
+
     @property
     def _rival(self) -> str | None:
         holder = (self._seen or {}).get("spec", {}).get("holderIdentity")
         return holder if holder != self._identity else None
 
+    def _may_take(self) -> bool:
+        """Whether to take a Lease that is not ours, once it is free."""
+        return True
+
     async def _try_to_hold(self) -> bool:
         """A renewal is one write, guarded by the version that we wrote last."""
         if self._seen is None or self._rival:
-            current = await self._api.find(self._path)
+            current = await self._read()
+            if (current or {}).get("spec", {}).get("holderIdentity") != self._identity and not self._may_take():
+                return False
             if current != self._seen:
                 self._seen, self._seen_at = current, time.monotonic()
             duration = (current or {}).get("spec", {}).get("leaseDurationSeconds", self._seconds)
@@ -59,8 +79,9 @@ class _Lease:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
+        method, path = ("PUT", self._path) if known else ("POST", self._collection)
         try:
-            self._seen = await self._api.request(*(("PUT", self._path) if known else ("POST", self._collection)), body)
+            self._seen = await self._api.request(method, path, body, on_error=self._on_error)
         except ApiError as error:
             if error.status != CONFLICT:
                 raise
@@ -78,41 +99,92 @@ class _Lease:
 
 
 class Election(_Lease):
+    """A leader that cannot renew its Lease in time must stop writing.
+
+    If the API server is away, the leader exits. If the server answers with a 429 or a 401, the leader's writes wait,
+    and it leads on once it finds that nobody has taken the Lease meanwhile.
+    """
+
     def __init__(self, api: Api, namespace: str, seconds: int) -> None:
         super().__init__(api, namespace, LEADER_LEASE, f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}", seconds)
         self._interval = seconds / 8
+        self._has_won = False
         self._leads_until = 0.0
+        self._waits_until = 0.0
+        self._renewed = asyncio.Event()
+
+    def _on_error(self, error: ApiError) -> None:
+        if error.is_throttled or error.status == UNAUTHORIZED:
+            self._waits_until = time.monotonic() + 2 * error.retry_after + self._seconds + LONGEST_SECONDS
+
+    def _may_take(self) -> bool:
+        return not self._has_won or time.monotonic() <= self._leads_until
 
     async def _try_to_lead(self) -> bool:
         started = time.monotonic()
         if held := await self._try_to_hold():
             # The last third is left for writes that are still on their way.
             self._leads_until = started + self._seconds * 2 / 3
+            if time.monotonic() <= self._leads_until:
+                self._waits_until = 0
+                self._renewed.set()
         return held
 
     async def win(self) -> None:
         log.info("Standing for leader as %s", self._identity)
-        while not await self._try_to_lead():
-            await asyncio.sleep(self._interval)
+        backoff = Backoff()
+        while True:
+            try:
+                # A write that the server held up may be out of date as soon as it is answered.
+                if await self._try_to_lead() and time.monotonic() <= self._leads_until:
+                    break
+                backoff.reset()
+                await asyncio.sleep(self._interval)
+            except ApiError as error:
+                if error.status != UNAUTHORIZED:
+                    raise
+                log.warning("%s", error)
+                await backoff.wait(error)
+        self._has_won, self._api.transport.before_write = True, self._until_leading
         log.info("Leading")
 
     def check(self) -> None:
-        """Call this before each write."""
-        if time.monotonic() > self._leads_until:
+        """Raises UserError once this process has stopped being the leader for good."""
+        if time.monotonic() > max(self._leads_until, self._waits_until):
             raise UserError("could not renew the leader's Lease in time, so another operator may lead: stopping")
 
+    async def _until_leading(self, path: str) -> None:
+        while not path.startswith(self._collection) and time.monotonic() > self._leads_until:
+            self.check()
+            self._renewed.clear()
+            await until_set(self._renewed, self._interval)
+
     async def keep_leading(self) -> None:
+        backoff, pause = Backoff(min(self._interval, LONGEST_SECONDS)), self._interval
         try:
             while True:
-                await asyncio.sleep(self._interval)
+                await asyncio.sleep(pause)
                 self.check()
                 try:
-                    async with asyncio.timeout(self._leads_until - time.monotonic()):
-                        await self._try_to_lead()
-                except (ApiError, TimeoutError) as error:
-                    log.warning("Cannot renew the leader's Lease: %r", error)
+                    if not await self._renew():
+                        raise UserError("the leader's Lease was taken, so another operator may lead: stopping")
+                    backoff.reset()
+                    pause = self._interval if time.monotonic() <= self._leads_until else 0
+                except ApiError as error:
+                    log.warning("Cannot renew the leader's Lease: %s", error)
+                    pause = backoff.next_delay(error)
         finally:
-            self._leads_until = 0
+            self._leads_until = self._waits_until = 0
+
+    async def _renew(self) -> bool:
+        """A request that hangs must not keep us from noticing that our time is up."""
+        renewal = asyncio.create_task(self._try_to_lead())
+        try:
+            while not (await asyncio.wait([renewal], timeout=self._interval))[0]:
+                self.check()
+            return renewal.result()
+        finally:
+            renewal.cancel()
 
 
 class Heartbeat(_Lease):
@@ -133,19 +205,20 @@ class Heartbeat(_Lease):
             elif self._seen != first_seen:
                 raise self._refuse()
             first_seen = self._seen
-            await asyncio.sleep(min(self._interval, RETRY_SECONDS))
+            await asyncio.sleep(min(self._interval, POLL_SECONDS))
 
     async def keep(self) -> None:
-        pause = self._interval
+        backoff, pause = Backoff(min(self._interval, LONGEST_SECONDS)), self._interval
         try:
             while True:
                 await asyncio.sleep(pause)
                 try:
                     if not await self._try_to_hold():
                         raise self._refuse()
+                    backoff.reset()
                     pause = self._interval
                 except ApiError as error:
                     log.warning("Cannot renew the node's Lease: %s", error)
-                    pause = min(self._interval, RETRY_SECONDS)
+                    pause = backoff.next_delay(error)
         finally:
             await self.resign()

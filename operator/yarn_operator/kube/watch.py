@@ -4,26 +4,29 @@ Only `on.event` handlers are used: kopf's other kinds add annotations, finalizer
 """
 
 import asyncio
-import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import kopf
 
+from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, PAGE_SIZE, UNAUTHORIZED, Api, ApiError
+from yarn_operator.kube.events import Events
+from yarn_operator.kube.kopf_session import KopfSession
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-RETRY_SECONDS = 2
-MAX_REFUSALS = 3
+REFUSED_SECONDS = 5  # at a start, a refusal that lasts this long is meant
 
 
 async def at_start(step: Callable[[], Awaitable[T]]) -> T:
-    """Wait out an API server that is away, but not one that says no."""
+    """Wait out an API server that is away or busy, but not one that says no."""
+    backoff, refused_for = Backoff(), _RefusalTimer(UNAUTHORIZED)
     while True:
         try:
             return await step()
@@ -31,25 +34,38 @@ async def at_start(step: Callable[[], Awaitable[T]]) -> T:
             if error.status == NOT_FOUND:
                 advice = "run `kubectl apply -f crds/`, and create the operator's namespace"
                 raise UserError(f"{error}: {advice}") from None
-            if error.is_refusal or error.status == UNAUTHORIZED:
+            if error.is_refusal or refused_for(error) > REFUSED_SECONDS:
                 raise UserError(str(error)) from None
             log.warning("%s; trying again", error)
-            await asyncio.sleep(RETRY_SECONDS)
+            await backoff.wait(error)
 
 
 async def until_ready(api: Api) -> None:
     """An API server that is starting forbids everything for a moment, which must not pass for a lack of rights."""
-    refusals = 0
-    while refusals < MAX_REFUSALS:
+    backoff, refused_for = Backoff(longest=2), _RefusalTimer(UNAUTHORIZED, FORBIDDEN, NOT_FOUND)
+    while True:
         try:
             await api.request("GET", "/readyz")
             return
         except ApiError as error:
-            if error.status in (UNAUTHORIZED, FORBIDDEN, NOT_FOUND):
-                refusals += 1
-            else:
+            if refused_for(error) > REFUSED_SECONDS:
+                return
+            if error.status not in refused_for.statuses:
                 log.warning("%s; trying again", error)
-            await asyncio.sleep(RETRY_SECONDS)
+            await backoff.wait(error)
+
+
+class _RefusalTimer:
+    """Given each error in turn, returns for how many seconds they have all had one of these statuses."""
+
+    def __init__(self, *statuses: int) -> None:
+        self.statuses = statuses
+        self._since: float | None = None
+
+    def __call__(self, error: ApiError) -> float:
+        now = time.monotonic()
+        self._since = (self._since or now) if error.status in self.statuses else None
+        return now - (self._since or now)
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
@@ -63,6 +79,8 @@ def _feed(cache: Cache[Any], registry: kopf.OperatorRegistry, settings: kopf.Ope
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
         if event["type"] is None:
             cache.replayed(event["object"]["metadata"]["uid"])
+        else:
+            cache.changed_after_replay(event["object"]["metadata"]["uid"])
         cache.watched(dict(event["object"]), deleted=event["type"] == "DELETED")
 
     group, _, version = cache.kind.api_version.rpartition("/")
@@ -79,33 +97,29 @@ async def run_watching(api: Api, caches: Sequence[Cache[Any]], work: Callable[[]
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.persistence.progress_storage = kopf.MultiProgressStorage([])
     settings.watching.chunk_size = PAGE_SIZE
-    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
+    # An agent watches one node's objects, and may post Events only in that node's name.
+    node = next((each.selected for each in caches if each.selected), None)
+    events = Events(api, "yarn-agent", node) if node else Events(api, "yarn-operator")
+    reader = f"the agent of {node}" if node else "the operator"
     for cache in caches:
         await at_start(cache.relist)
         _feed(cache, registry, settings)
 
     async def work_with_fresh_caches() -> None:
         async with asyncio.TaskGroup() as group:
+            group.create_task(events.keep_posting())
             for cache in caches:
                 group.create_task(cache.keep_listed())
+                group.create_task(cache.keep_reporting_unreadable(events, reader))
             await work()
 
     task = asyncio.create_task(work_with_fresh_caches())
     task.add_done_callback(lambda _: stop.set())
 
     @kopf.on.login(registry=registry)
-    async def login(**_: Any) -> kopf.ConnectionInfo:
-        found = api.configuration
-        header = await found.get_api_key_with_prefix("BearerToken")
-        return kopf.ConnectionInfo(
-            server=found.host,
-            ca_path=found.ssl_ca_cert,
-            insecure=not found.verify_ssl,
-            token=header.rpartition(" ")[2] if header else None,
-            certificate_path=found.cert_file,
-            private_key_path=found.key_file,
-            proxy_url=found.proxy,
-        )
+    async def login(**_: Any) -> kopf.AiohttpSession:
+        session: Any = KopfSession(api)
+        return kopf.AiohttpSession(server=api.configuration.host, aiohttp_session=session)
 
     async def cleanup(**_: Any) -> None:
         task.cancel()
