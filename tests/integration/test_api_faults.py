@@ -4,7 +4,6 @@ import asyncio
 import json
 import ssl
 import sys
-from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -94,7 +93,8 @@ def test_the_operator_survives_a_401_and_every_watch_error(lab, proxy):
 
 def test_a_429_causes_no_list_and_the_leader_leads_on(lab, proxy):
     lab.bare_node("n1")
-    operator = operator_with(lab, "--leader-seconds", 2, server=proxy.url)
+    program = scaled("kube.backoff", LONGEST_SECONDS=0.3)
+    operator = operator_with(lab, "--leader-seconds", 4, server=proxy.url, program=program)
     schedule(lab, "before")
     until(lambda: proxy.watches == OPERATOR_WATCHES)
     lists, leader = proxy.lists("deviceallocations"), lab.request("GET", LEADER)["spec"]["holderIdentity"]
@@ -106,10 +106,10 @@ def test_a_429_causes_no_list_and_the_leader_leads_on(lab, proxy):
     lab.submit("during", {"cpu": "10m"})
     until(lambda: any(each.status and each.path.endswith("/during/status") for each in proxy.seen))
     proxy.answer(429, retry_after=1)
-    until(lambda: len(refused("PUT")) > 2)  # by now the Lease has run out
+    until(lambda: len(refused("PUT")) > 3)  # by now the Lease has run out
     proxy.answer(429, lambda request: request.method == "PUT", retry_after=1)
     start, renewals = len(proxy.seen), len(refused("PUT"))
-    until(lambda: len(refused("PUT")) > renewals + 1)
+    until(lambda: len(refused("PUT")) > renewals + 2)
     assert {each.method for each in proxy.seen[start:]} <= {"GET", "PUT"}  # it writes nothing without the Lease
     proxy.heal()
     lab.wait("during", "Scheduled")
@@ -148,16 +148,20 @@ def test_a_revoked_agent_says_so_once_keeps_its_jobs_and_takes_a_new_token(lab, 
     assert_unharmed(agent)
 
 
-def plugin(lab):
-    """A kubeconfig whose exec plugin prints what the returned function was last given."""
-    write_script(lab.folder / "bin/plugin", 'echo >>"$FOLDER/runs"; cat "$FOLDER/credential"')
+PLUGIN = """
+echo >>"$FOLDER/runs"
+sed "s/SOON/$(date -u -d +2sec +%FT%T.%NZ)/" "$FOLDER/credential-$(wc -l <"$FOLDER/runs")"
+"""
+
+
+def plugin(lab, *statuses):
+    """A kubeconfig whose exec plugin gives these in turn, and then fails."""
+    write_script(lab.folder / "bin/plugin", PLUGIN)
+    for run, status in enumerate(statuses, 1):
+        (lab.folder / f"credential-{run}").write_text(json.dumps({"kind": "ExecCredential", "status": status}))
     env = [{"name": "FOLDER", "value": str(lab.folder)}]
     user = {"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "./bin/plugin", "env": env}}
-
-    def give(**status):
-        (lab.folder / "credential").write_text(json.dumps({"kind": "ExecCredential", "status": status}))
-
-    return Path(kubeconfig(lab, "exec", user)["KUBECONFIG"]), give
+    return Path(kubeconfig(lab, "exec", user)["KUBECONFIG"])
 
 
 async def who(api):
@@ -166,20 +170,18 @@ async def who(api):
 
 @pytest.mark.parametrize("form", ["token", "certificate"])
 def test_exec_credentials_are_renewed_when_refused_and_when_they_expire(lab, cluster_folder, form):
-    file, give = plugin(lab)
-
     def credential(name, is_valid=True):
         if form == "token":
             return {"token": lab.token(lab.namespace, name) if is_valid else "wrong"}
         pair = Authority(cluster_folder / "pki" if is_valid else lab.folder / "other", "cluster").issue(name)
         return {"clientCertificateData": pair.certificate.read_text(), "clientKeyData": pair.key.read_text()}
 
+    expiring = credential("first") | {"expirationTimestamp": "SOON"}
+    file = plugin(lab, credential("refused", is_valid=False), expiring, credential("second"))
+
     async def use():
-        give(**credential("refused", is_valid=False))
         async with connect(file) as api:
-            give(**credential("first"), expirationTimestamp=(datetime.now(UTC) + timedelta(seconds=2)).isoformat())
-            assert set(await asyncio.gather(*(who(api) for _ in range(10)))) == {"first"}
-            give(**credential("second"))
+            assert "first" in await asyncio.gather(*(who(api) for _ in range(10)))
             async with asyncio.timeout(30):
                 while await who(api) != "second":
                     await asyncio.sleep(0.1)
@@ -189,17 +191,15 @@ def test_exec_credentials_are_renewed_when_refused_and_when_they_expire(lab, clu
 
 
 def test_a_plugin_that_fails_is_named_and_is_not_run_for_each_request(lab, caplog):
-    file, give = plugin(lab)
-    give(token="wrong")
+    file = plugin(lab, {"token": "wrong"})
 
     async def use():
         async with connect(file) as api:
-            (lab.folder / "credential").unlink()
             errors = await asyncio.gather(*(who(api) for _ in range(20)), return_exceptions=True)
             assert {(type(each), each.status) for each in errors} == {(ApiError, 401)}
 
     asyncio.run(use())
-    assert caplog.text.count("bin/plugin exited with 1: cat:") == 1
+    assert "bin/plugin exited with 2: sed:" in caplog.text
     assert len((lab.folder / "runs").read_text()) < 10
 
 

@@ -127,7 +127,7 @@ def _seconds_until(expiry: datetime | None) -> float:
 
 
 async def _from_files(files: str, is_direct: bool, context: str | None) -> Configuration:
-    if not any(Path(each).expanduser().is_file() for each in files.split(os.pathsep)):
+    if not any(Path(each).expanduser().exists() for each in files.split(os.pathsep)):
         raise FileNotFoundError("no such file")
     loader = _Kubeconfig(KubeConfigMerger(files).config, context, config_base_path=None)  # type: ignore[no-untyped-call]
     return await loader.read(is_direct)
