@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.lab import inspect, until
+from tests.integration.lab import inspect, manifest, until
 from tests.support import gpus
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.crds import crd_name, crd_of
@@ -12,20 +12,32 @@ CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 MERGE = "application/merge-patch+json"
 
 
-@pytest.fixture
-def newer_crds(lab):
-    """As a newer release would have them, each with one more value in an enum."""
-    fields = {DeviceAllocation: ("status.phase", "Paused"), YarnQueue: ("spec.preemption.withinQueue", "Fairly")}
-    for kind, (path, value) in fields.items():
+NEWER = {
+    DeviceAllocation: ("status.phase", "Paused"),
+    YarnQueue: ("spec.preemption.withinQueue", "Fairly"),
+}
+
+
+def change_crds(lab, is_newer):
+    """A newer release has one more value in an enum of each."""
+    for kind, (path, value) in NEWER.items():
         spec = crd_of(kind)["spec"]
         schema = spec["versions"][0]["schema"]["openAPIV3Schema"]
         for name in path.split("."):
             schema = schema["properties"][name]
-        schema["enum"] = [*schema["enum"], value]
+        schema["enum"] = [*schema["enum"], *([value] if is_newer else [])]
         lab.request("PATCH", f"{CRDS}/{crd_name(kind)}", {"spec": spec}, MERGE)
+    # The API server takes up changed CRDs a moment later, in order, and refuses a request that meets the change.
+    queue = manifest("YarnQueue", "probe", {"preemption": {"withinQueue": "Fairly"}})
+    wanted = 201 if is_newer else 422
+    until(lambda: lab.send("POST", f"{lab.path('yarnqueues')}?dryRun=All", json=queue).status_code == wanted)
+
+
+@pytest.fixture
+def newer_crds(lab):
+    change_crds(lab, is_newer=True)
     yield
-    for kind in fields:
-        lab.request("PATCH", f"{CRDS}/{crd_name(kind)}", {"spec": crd_of(kind)["spec"]}, MERGE)
+    change_crds(lab, is_newer=False)
 
 
 def told(lab, name, namespace):
@@ -40,7 +52,7 @@ def test_what_cannot_be_read_keeps_its_devices_and_opens_nothing(lab, newer_crds
 
     def set_phase(phase):
         body = {"status": {"phase": phase}}
-        until(lambda: lab.request("PATCH", lab.path("deviceallocations", "running/status"), body, MERGE))
+        lab.request("PATCH", lab.path("deviceallocations", "running/status"), body, MERGE)
 
     set_phase("Paused")
     until(lambda: told(lab, "running", lab.namespace).keys() == {"yarn-agent", "yarn-operator"})
@@ -54,14 +66,13 @@ def test_what_cannot_be_read_keeps_its_devices_and_opens_nothing(lab, newer_crds
     assert lab.status("running") == running | {"phase": "Paused"}
     assert inspect(running["containerID"])["State"]["Running"]
 
-    until(lambda: lab.patch("yarnqueues", "default", namespaces=["others"], preemption={"withinQueue": "Fairly"}))
+    lab.patch("yarnqueues", "default", namespaces=["others"], preemption={"withinQueue": "Fairly"})
     until(lambda: "starts nothing in it" in told(lab, "default", "default").get("yarn-operator", ""))
     lab.submit("outsider", {"cpu": "10m"})
     assert until(lambda: (status := lab.status("outsider")).get("reason") and status)["phase"] == "Pending"
 
     lab.patch("yarnqueues", "default", namespaces=[], preemption=None)
     lab.wait("outsider", "Running")
-    set_phase("Running")
     lab.delete("running")
     lab.wait("rival", "Running")
     assert "Traceback" not in agent.output() + operator.output()
