@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from yarn_operator.embedded.programs import KUBERNETES_VERSION, fetch
+from yarn_operator.embedded.programs import fetch
+from yarn_operator.embedded.versions import KUBERNETES_VERSION
 
 
 def _program_folder(package: str, version: str) -> Path:

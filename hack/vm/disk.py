@@ -43,8 +43,8 @@ def _install_product(root: Path) -> None:
     options = ["--quiet", "--no-index", "--no-deps", "--force-reinstall"]
     _run("chroot", root, "/opt/yarn/bin/pip", "install", *options, f"/wheels/{wheel.name}")
     programs = asyncio.run(kubernetes_programs()).parent
-    (guests_cache := root / "root/.cache/yarn-operator").mkdir(parents=True, exist_ok=True)
-    _run("cp", "--archive", "--update", programs, guests_cache)
+    _run("rm", "-rf", root / "opt/programs", root / "root/.cache/yarn-operator")
+    _run("cp", "--archive", programs, root / "opt/programs")
 
 
 def make_disk(folder: Path) -> None:

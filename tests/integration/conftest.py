@@ -2,6 +2,7 @@ import asyncio
 import os
 import shutil
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,9 @@ from yarn_operator.embedded.programs import kubernetes_programs
 
 @pytest.fixture(scope="session")
 def programs():
-    return asyncio.run(kubernetes_programs())
+    """Set YARN_OPERATOR_PROGRAMS to run the tests on other versions. `up` reads it too."""
+    own = os.environ.get("YARN_OPERATOR_PROGRAMS")
+    return Path(own) if own else asyncio.run(kubernetes_programs())
 
 
 @pytest.fixture(scope="session", autouse=True)

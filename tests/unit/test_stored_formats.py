@@ -18,7 +18,7 @@ from yarn_operator.agent.runtimes.init.output import read_output
 from yarn_operator.agent.runtimes.pod.runtime import PodRuntime
 from yarn_operator.agent.runtimes.process.runtime import ProcessRuntime
 from yarn_operator.api.allocation import DeviceRef
-from yarn_operator.embedded.control_plane import Listener
+from yarn_operator.embedded.lab_file import LabFile
 from yarn_operator.plugins import Device
 from yarn_operator.support.errors import UserError
 
@@ -136,7 +136,17 @@ def test_kept_log_1(tmp_path):
 
 
 def test_up_1_from_before_it_had_an_address():
-    assert Listener.model_validate_json('{"version": 1, "port": 6443}').url == "https://127.0.0.1:6443"
+    assert LabFile.model_validate_json('{"version": 1, "port": 6443}').url == "https://127.0.0.1:6443"
+
+
+def test_up_1_is_from_etcd_3_4_and_up_2_says_what_it_is_from():
+    assert LabFile.model_validate_json('{"version": 1, "port": 6443}').versions.wire() == {
+        "etcd": "3.4",
+        "kubernetes": "1.34",
+    }
+    up_2 = """{"version": 2, "port": 6443, "address": "gpu-1", "versions": {"etcd": "3.5", "kubernetes": "1.33"},
+      "etcdPort": 2379, "programs": "/opt/bin"}"""
+    assert LabFile.model_validate_json(up_2).wire() == json.loads(up_2)
 
 
 def test_a_ledger_whose_folder_is_removed_under_it_is_written_anew(tmp_path):

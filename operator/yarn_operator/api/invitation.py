@@ -6,6 +6,10 @@ from typing import Literal, Self
 from yarn_operator.api.base import Model
 from yarn_operator.api.names import ObjectName
 
+# Where `up` publishes the agent's config that joined hosts inherit.
+LAB_CONFIG_MAP = "yarn-lab-config"
+LAB_CONFIG_KEY = "agent.yaml"
+
 
 class Invitation(Model):
     version: Literal[1] = 1

@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -16,12 +17,15 @@ import typer
 from yarn_operator.api.names import DEFAULT_NAMESPACE
 from yarn_operator.cli import systemd
 from yarn_operator.cli.options import (
+    MIRROR_VARIABLE,
     Config,
     Install,
     MetricsPort,
+    Mirror,
     Namespace,
     NodeName,
     PrintUnit,
+    Programs,
     Simulate,
     StateDir,
     as_flags,
@@ -31,11 +35,13 @@ from yarn_operator.cli.options import (
 )
 from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import Restart, UserError
+from yarn_operator.support.oom import be_killed_last
 from yarn_operator.support.state_folder import sole_use
-from yarn_operator.support.text import PlainFormatter, plain_lines
+from yarn_operator.support.text import PlainFormatter, plain, plain_lines
 
 if TYPE_CHECKING:
     from yarn_operator.agent.config import AgentConfig
+    from yarn_operator.agent.main import Setup as AgentSetup
     from yarn_operator.agent.node.machine import Machine
 
 app = typer.Typer(
@@ -77,11 +83,24 @@ def _hardware_flags(config: Path | None, simulate: str | None) -> list[str]:
     return as_flags(simulate=file if file == Path(simulate).absolute() else simulate, config=config)
 
 
+async def _run_with_labs_config(setup: "AgentSetup", kubeconfig: Path) -> None:
+    from yarn_operator.agent.main import run_agent
+    from yarn_operator.agent.node.lab_config import LabConfig
+    from yarn_operator.kube.client import connect
+
+    async with connect(kubeconfig) as api, asyncio.TaskGroup() as group:
+        lab = LabConfig(api, setup.namespace, setup.folder)
+        setup = replace(setup, config=await lab.read())
+        following = group.create_task(lab.follow())
+        await run_agent(setup, kubeconfig)
+        following.cancel()
+
+
 def _as_service(command: str, flags: list[str], install: bool) -> None:
     if install:
         systemd.install(command, flags)
     else:
-        print(systemd.unit(command, flags), end="")
+        systemd.print_unit(command, flags)
 
 
 @app.command()
@@ -97,21 +116,37 @@ def up(
     metrics_port: Annotated[int | None, port_option("The operator's --metrics-port.")] = None,
     agent_port: Annotated[int | None, port_option("The agent's --port.")] = None,
     agent_metrics_port: Annotated[int | None, port_option("The agent's --metrics-port.")] = None,
+    programs: Programs = None,
+    mirror: Mirror = None,
     print_unit: PrintUnit = False,
     install: Install = False,
 ) -> None:
     """Run a control plane, the operator and an agent on this host, and write DIR/kubeconfig."""
+    from yarn_operator.embedded.lab_file import versions_of_data
+    from yarn_operator.embedded.programs import Source, cache_folder
+
     folder, name = state_dir_or_default(state_dir, "up"), node_name_or_host(node_name)
-    hardware = _hardware_flags(config, simulate)
+    hardware, source = _hardware_flags(config, simulate), Source(programs, mirror)
+    if install:
+        systemd.check_can_install()
+        asyncio.run(source.programs_for(versions_of_data(folder)))
+        os.environ["XDG_CACHE_HOME"] = str(cache_folder().parent)  # the service may have another HOME
     if print_unit or install:
+        if mirror:
+            os.environ[MIRROR_VARIABLE] = mirror  # as a flag, its password would be in the unit
         flags = as_flags(state_dir=folder, node_name=name, address=address, port=port, metrics_port=metrics_port)
-        flags += as_flags(agent_port=agent_port, agent_metrics_port=agent_metrics_port)
+        flags += as_flags(agent_port=agent_port, agent_metrics_port=agent_metrics_port, programs=programs)
         _as_service("up", flags + hardware, install)
         return
+    from yarn_operator.agent.node.lab_config import to_publish
     from yarn_operator.embedded.up import Setup, up
 
     agent_flags = hardware + as_flags(state_dir=folder / "agent", port=agent_port, metrics_port=agent_metrics_port)
-    setup = Setup(folder, DEFAULT_NAMESPACE, name, address, port, as_flags(metrics_port=metrics_port), agent_flags)
+    operator_flags = as_flags(metrics_port=metrics_port)
+    setup = Setup(
+        folder, DEFAULT_NAMESPACE, name, address, port, operator_flags, agent_flags, source, to_publish(config)
+    )
+    be_killed_last()
     with sole_use(folder):
         asyncio.run(up(setup))
 
@@ -133,6 +168,7 @@ def operator(
     if lost_seconds < silent_seconds:
         raise UserError("--lost-seconds cannot be less than --silent-seconds")
     liveness = Liveness(silent_seconds, lost_seconds)
+    be_killed_last()
     asyncio.run(run_operator(namespace, leader_seconds, liveness, pod_bind_seconds, address, metrics_port))
 
 
@@ -166,6 +202,8 @@ def agent(
     name = node_name_or_host(invitation.node if invitation else node_name)
     folder, root = state_dir_or_default(state_dir, f"agents/{name}"), (host_root or Path("/")).resolve()
     joined = folder / "kubeconfig"
+    if install:
+        systemd.check_can_install()
     if invitation:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         asyncio.run(joining.join(invitation, joined))
@@ -177,10 +215,14 @@ def agent(
     from yarn_operator.agent.main import Setup, run_agent
     from yarn_operator.agent.node.host_files import HostFiles
 
+    be_killed_last()
     with sole_use(folder):
         settings, host = _read_config(config), _host(simulate, folder, root)
         setup = Setup(name, namespace, settings, host, HostFiles(root), folder, address, port, metrics_port)
-        asyncio.run(run_agent(setup, joined if joined.exists() else None))
+        if joined.exists() and not config:
+            asyncio.run(_run_with_labs_config(setup, joined))
+        else:
+            asyncio.run(run_agent(setup, joined if joined.exists() else None))
 
 
 @app.command()
@@ -193,14 +235,20 @@ def backup(file: Annotated[Path, typer.Argument(help="The file to write.")], sta
 
 
 @app.command()
-def restore(file: Annotated[Path, typer.Argument(help="What `backup` wrote.")], state_dir: StateDir = None) -> None:
-    """Put a backup in place for the next `up`. No agent will stop a container that the backup does not know."""
-    from yarn_operator.embedded import backups
+def restore(
+    file: Annotated[Path, typer.Argument(help="What `backup` wrote.")],
+    state_dir: StateDir = None,
+    programs: Programs = None,
+    mirror: Mirror = None,
+) -> None:
+    """Put a backup in place for the next `up`. Revocations and usage since the backup are kept."""
+    from yarn_operator.embedded.programs import Source
+    from yarn_operator.embedded.restore import restore
 
     with sole_use(folder := state_dir_or_default(state_dir, "up")):
-        replaced = asyncio.run(backups.restore(file, folder, DEFAULT_NAMESPACE))
-    kept = f" What was there is in {replaced}." if replaced else ""
-    print(f"Restored into {folder}. Start `yarn-operator up`.{kept}")
+        report = asyncio.run(restore(file, folder, DEFAULT_NAMESPACE, Source(programs, mirror)))
+    for line in (*report, f"Restored into {folder}. Start `yarn-operator up`."):
+        print(plain(line))
 
 
 @app.command()
@@ -216,10 +264,13 @@ def doctor(
     from yarn_operator.agent.devices.quarantine import QUARANTINE_FILE
     from yarn_operator.agent.doctor.examine import Setup, examine
     from yarn_operator.agent.doctor.interruption import Interrupted, until_signal
+    from yarn_operator.agent.node.lab_config import for_this_host, saved_copy
     from yarn_operator.cli.doctor import show
 
     name, settings = node_name_or_host(node_name), _read_config(config)
     own, of_up = state_dir_or_default(state_dir, f"agents/{name}"), state_dir_or_default(state_dir, "up") / "agent"
+    if not config and os.access(own, os.R_OK) and (inherited := saved_copy(own)):
+        settings = for_this_host(inherited)
     folders = [of_up, own] if os.access(of_up, os.F_OK) else [own]
     with tempfile.TemporaryDirectory(prefix="yarn-doctor-") as scratch:
         # It works on a copy, so that it shows an agent's quarantine and cannot change it.

@@ -27,7 +27,21 @@ StateDir = Annotated[
 ]
 MetricsPort = Annotated[int | None, port_option("The HTTP port of /metrics, /healthz and /readyz.")]
 PrintUnit = Annotated[bool, typer.Option("--print-unit", help="Only print a systemd unit that runs this command.")]
-Install = Annotated[bool, typer.Option("--install", help="Install that unit, and start it.")]
+Install = Annotated[bool, typer.Option("--install", help="Install that unit, start it, and wait until it is ready.")]
+MIRROR_VARIABLE = "YARN_OPERATOR_MIRROR"
+Programs = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+        envvar="YARN_OPERATOR_PROGRAMS",
+        help="A folder with etcd and Kubernetes, so that nothing is downloaded.",
+    ),
+]
+Mirror = Annotated[
+    str | None, typer.Option(metavar="URL", envvar=MIRROR_VARIABLE, help="A mirror of conda-forge to download from.")
+]
 
 
 def as_flags(**values: object) -> list[str]:

@@ -1,49 +1,58 @@
 """A backup of `up` is a gzipped tar of etcd's snapshot, the keys, and up.json, whose version is the backup's."""
 
+import gzip
 import os
 import re
 import shutil
-import subprocess
 import tarfile
 import tempfile
 import zlib
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
-from yarn_operator.api.names import IDENTITY_CONFIG_MAP
-from yarn_operator.embedded.control_plane import Listener, control_plane, etcdctl_flags
+from yarn_operator.embedded.control_plane import etcdctl_flags
+from yarn_operator.embedded.etcd import COMMAND_SECONDS, run_tool
+from yarn_operator.embedded.lab_file import LAB_FILE, LabFile, read_lab_file
 from yarn_operator.embedded.programs import kubernetes_programs
-from yarn_operator.kube.identity import cluster_identity
-from yarn_operator.kube.leases import leases_path
 from yarn_operator.support.errors import UserError
-from yarn_operator.support.state_folder import is_in_use, read_versioned
+from yarn_operator.support.state_folder import is_in_use
 
 SNAPSHOT = "snapshot.db"
 CONTENTS = re.compile(r"snapshot\.db|up\.json|pki/[a-z][-a-z]*\.(crt|key)")
-SNAPSHOT_SECONDS = 600
+NEEDED = {SNAPSHOT, LAB_FILE, "pki/cluster-ca.key", "pki/service-accounts.key"}
+DAMAGED = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
-def _etcdctl(programs: Path, *arguments: str | Path) -> None:
-    command = [programs / "etcdctl", f"--command-timeout={SNAPSHOT_SECONDS}s", "snapshot", *arguments]
-    done = subprocess.run(command, env={"ETCDCTL_API": "3"}, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"etcd's snapshot cannot be used: {done.stderr.strip().splitlines()[-1]}")
+def _may_be_replaced(file: Path) -> bool:
+    """Only an earlier backup may, or an empty file such as mktemp makes."""
+    if not file.is_file():
+        return not file.exists()
+    try:
+        with tarfile.open(file, "r:gz") as tar:
+            names = tar.getnames()
+    except DAMAGED:
+        return file.stat().st_size == 0
+    return NEEDED.issubset(names) and all(map(CONTENTS.fullmatch, names))
 
 
 async def back_up(folder: Path, file: Path) -> None:
-    listener = read_versioned(Listener, folder / "up.json")
-    if not (listener and listener.etcd_port and is_in_use(folder)):
+    lab, file = read_lab_file(folder), file.resolve()
+    if not (lab and lab.etcd_port and is_in_use(folder)):
         raise UserError(f"no `up` runs in {folder}: start it, or give its --state-dir")
     if file.is_dir() or not file.parent.is_dir():
         raise UserError(f"cannot write {file}: name a file in a folder that exists")
+    if not _may_be_replaced(file):
+        raise UserError(f"{file} is not an earlier backup, so it stays: name another file, or remove it")
+    programs = lab.programs or await kubernetes_programs(lab.versions.kubernetes, [lab.versions.etcd])
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".yarn-backup-") as scratch:
         snapshot, draft = Path(scratch, SNAPSHOT), Path(scratch, "draft")
-        _etcdctl(await kubernetes_programs(), "save", snapshot, *etcdctl_flags(folder, listener))
+        flags = [*etcdctl_flags(folder, lab), f"--command-timeout={COMMAND_SECONDS}s"]
+        await run_tool(programs / "etcdctl", "snapshot", "save", snapshot, *flags)
         draft.touch(mode=0o600)
         with draft.open("wb") as output:
             with tarfile.open(fileobj=output, mode="w:gz") as tar:
                 tar.add(snapshot, SNAPSHOT)
-                for path in (folder / "up.json", *sorted(folder.glob("pki/*"))):
+                for path in (folder / LAB_FILE, *sorted(folder.glob("pki/*"))):
                     if CONTENTS.fullmatch(name := str(path.relative_to(folder))):
                         tar.add(path, name)
             output.flush()
@@ -51,8 +60,10 @@ async def back_up(folder: Path, file: Path) -> None:
         draft.replace(file)
 
 
-def _unpack(file: Path, into: Path) -> None:
+def unpack(file: Path, into: Path) -> tuple[LabFile, datetime]:
+    """Returns the backup's up.json, and when its snapshot was taken."""
     (into / "pki").mkdir(mode=0o700)
+    times = {}
     try:
         with tarfile.open(file) as tar:
             for member in tar:
@@ -60,33 +71,9 @@ def _unpack(file: Path, into: Path) -> None:
                     (into / member.name).touch(mode=0o600)
                     with (into / member.name).open("wb") as target:
                         shutil.copyfileobj(source, target)
-    except (tarfile.TarError, EOFError, zlib.error):
+                    times[member.name] = member.mtime
+    except DAMAGED:
         raise UserError(f"{file} is damaged, or is not from `yarn-operator backup`") from None
-    needed = (SNAPSHOT, "pki/cluster-ca.key", "pki/service-accounts.key")
-    if not (all((into / name).exists() for name in needed) and read_versioned(Listener, into / "up.json")):
+    if not (NEEDED.issubset(times) and (lab := read_lab_file(into))):
         raise UserError(f"{file} is not whole, or is not from `yarn-operator backup`")
-
-
-async def restore(file: Path, folder: Path, namespace: str) -> Path | None:
-    """Returns where the data that it replaced has gone."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix="restoring-") as scratch:
-        _unpack(file, new := Path(scratch))
-        programs = await kubernetes_programs()
-        _etcdctl(programs, "restore", new / SNAPSHOT, f"--data-dir={new / 'etcd'}")
-        # On a port that no agent knows, or one would see the old identity, and stop what the backup lacks.
-        (new / "up.json").rename(new / "as-saved.json")
-        async with control_plane(programs, new, namespace) as plane:
-            if await plane.api.find(identity := f"/api/v1/namespaces/{namespace}/configmaps/{IDENTITY_CONFIG_MAP}"):
-                await plane.api.request("DELETE", identity)
-            await cluster_identity(plane.api, namespace)
-            await plane.api.request("DELETE", leases_path(namespace))  # no node gets work until it is heard from
-        (new / "as-saved.json").replace(new / "up.json")
-
-        aside, parts = folder / f"replaced-{datetime.now():%Y-%m-%d-%H%M%S}", ("etcd", "pki", "up.json")
-        for name in parts:
-            if (folder / name).exists():
-                aside.mkdir(mode=0o700, exist_ok=True)
-                (folder / name).rename(aside / name)
-        for name in reversed(parts):
-            (new / name).rename(folder / name)
-    return aside if aside.exists() else None
+    return lab, datetime.fromtimestamp(times[SNAPSHOT], UTC)

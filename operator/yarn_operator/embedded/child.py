@@ -4,10 +4,13 @@ import asyncio
 import ctypes
 import logging
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from yarn_operator.support.errors import UserError
 
@@ -19,22 +22,33 @@ STOP_SECONDS = 10
 RESTART_PAUSE_SECONDS = 2
 POLL_SECONDS = 0.1
 MAX_LOG_BYTES = 32 * 2**20
+TAIL_BYTES = 64 * 2**10
 
 _prctl = ctypes.CDLL(None).prctl
 
 
 class Child:
-    def __init__(self, name: str, command: Sequence[str], logs: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, name: str, command: Sequence[str], logs: Path, env: Mapping[str, str | None] | None = None
+    ) -> None:
+        """`env` has the changes to our own environment. None removes a variable."""
         self.name = name
         self.log_file = logs / f"{name}.log"
         self._command = command
-        self._env = {**os.environ, **(env or {})}
+        self._env = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
         self._log_start = 0
         self.process = self._spawn()
 
+    def _open_log(self) -> BinaryIO:
+        try:
+            self.log_file.parent.mkdir(mode=0o700, exist_ok=True)
+            return self.log_file.open("ab")
+        except OSError as error:
+            log.warning("%s runs with no log: %s", self.name, error)
+            return Path(os.devnull).open("ab")
+
     def _spawn(self) -> subprocess.Popen[bytes]:
-        self.log_file.parent.mkdir(mode=0o700, exist_ok=True)
-        with self.log_file.open("ab") as output:
+        with self._open_log() as output:
             self._log_start = output.tell()
             return subprocess.Popen(
                 self._command,
@@ -52,8 +66,10 @@ class Child:
 
     def output(self) -> str:
         """What it has logged since it was last started."""
-        content = self.log_file.read_bytes() if self.log_file.exists() else b""
-        return content[self._log_start :].decode(errors="replace")
+        try:
+            return self.log_file.read_bytes()[self._log_start :].decode(errors="replace")
+        except OSError:
+            return ""
 
     def _last_words(self) -> str:
         return f"; {self.log_file} ends:\n" + "\n".join(self.output().splitlines()[-5:])
@@ -68,20 +84,39 @@ class Child:
             raise UserError(f"{self.name} was not ready within {START_SECONDS} s{self._last_words()}") from None
 
     async def keep_alive(self) -> None:
+        """Nothing that the host refuses may end this, or the whole lab would stop."""
         while True:
             await asyncio.sleep(RESTART_PAUSE_SECONDS)
+            with suppress(OSError):  # it is tried again in the next round
+                self._rotate_log()
             try:
                 self.check()
             except UserError as error:
                 log.warning("%s\nStarting it again.", error)
-                self.process = self._spawn()
-            self._trim_log()
+                try:
+                    self.process = self._spawn()
+                except OSError as refusal:
+                    log.warning("Cannot start %s: %s", self.name, refusal)
 
-    def _trim_log(self) -> None:
-        if self.log_file.exists() and self.log_file.stat().st_size > MAX_LOG_BYTES:
-            self.log_file.with_suffix(".log.1").write_bytes(self.log_file.read_bytes())
-            os.truncate(self.log_file, 0)
-            self._log_start = 0
+    def _rotate_log(self) -> None:
+        if self.log_file.stat().st_size <= MAX_LOG_BYTES:
+            return
+        older = self.log_file.with_suffix(".log.1")
+        try:
+            shutil.copyfile(self.log_file, older)
+        except OSError as error:
+            with self.log_file.open("rb") as file:
+                file.seek(-min(TAIL_BYTES, MAX_LOG_BYTES), os.SEEK_END)
+                tail = file.read()
+            self._empty_log()  # this makes room for the tail, and for etcd
+            log.warning("Only the end of %s is kept: %s", self.log_file, error.strerror)
+            older.write_bytes(tail)
+        else:
+            self._empty_log()
+
+    def _empty_log(self) -> None:
+        os.truncate(self.log_file, 0)
+        self._log_start = 0
 
     def stop(self) -> None:
         self.process.terminate()

@@ -2,8 +2,7 @@
 beyond loopback."""
 
 import base64
-import ipaddress
-import socket
+import os
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -15,38 +14,18 @@ from yarn_operator.api.base import Json, Namespace
 from yarn_operator.api.crds import KINDS, crd_of
 from yarn_operator.api.rights import HOSTS_NAMESPACE, rights
 from yarn_operator.embedded.child import Child
+from yarn_operator.embedded.etcd import Etcd, quota_for
+from yarn_operator.embedded.lab_file import LabFile, choose_ports, free_port, versions_of_data
+from yarn_operator.embedded.programs import versions_in
+from yarn_operator.embedded.proxies import without_proxies
 from yarn_operator.kube.client import Api, ApiError, connect, write_kubeconfig
-from yarn_operator.support.addresses import LOOPBACK, with_port
+from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.certificates import Authority, private_key
-from yarn_operator.support.errors import UserError
-from yarn_operator.support.state_folder import VersionedFile, read_versioned, write_private
 
 MANAGER = "yarn-operator-up"
 LOCAL_NAMES = ("localhost", LOOPBACK)
-
-
-class Listener(VersionedFile):
-    """up.json. The last run's address and port are kept, so that kubeconfigs and joined hosts keep working."""
-
-    port: int = 0
-    address: str = LOOPBACK
-    etcd_port: int = 0  # for `backup`
-
-    @property
-    def ip(self) -> str:
-        try:
-            found = socket.getaddrinfo(self.address, None, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            raise UserError(f"{self.address} is not an address or a known name: give another --address") from None
-        return str(min(found, key=lambda each: each[0])[4][0])  # IPv4 first
-
-    @property
-    def url(self) -> str:
-        return f"https://{with_port(self.address, self.port)}"
-
-    @property
-    def etcd_url(self) -> str:
-        return f"https://{LOOPBACK}:{self.etcd_port}"
+# Without these, owned objects are never collected, namespaces never finish deleting, and quotas are not enforced.
+CONTROLLERS = "garbagecollector,namespace,clusterrole-aggregation,serviceaccount,tokencleaner,resourcequota"
 
 
 @dataclass
@@ -54,11 +33,12 @@ class ControlPlane:
     kubeconfig: Path
     api: Api
     children: list[Child]
-    listener: Listener
+    listener: LabFile
     authority: Authority
+    etcd: Etcd
 
     async def kubeconfig_for(self, file: str, namespace: str, account: str) -> Path:
-        await _apply(
+        await apply(
             self.api,
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": namespace}},
         )
@@ -67,38 +47,14 @@ class ControlPlane:
         return path
 
 
-def _free_port(ip: str = LOOPBACK, port: int = 0) -> int:
-    with socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as listener:
-        return int(listener.getsockname()[1])
-
-
-def _choose_listener(folder: Path, address: str | None, port: int | None) -> Listener:
-    file = folder / "up.json"
-    last = read_versioned(Listener, file) or Listener()
-    chosen = Listener(address=address or last.address, port=port or last.port, etcd_port=_free_port())
-    if ipaddress.ip_address(chosen.ip).is_unspecified:
-        raise UserError("--address goes into kubeconfigs, so give one at which other hosts reach this one")
-    try:
-        chosen = chosen.but(port=_free_port(chosen.ip, chosen.port))
-    except OSError as error:
-        if port or chosen.address != LOOPBACK:
-            place = with_port(chosen.address, chosen.port)
-            raise UserError(
-                f"cannot listen on {place} ({error.strerror}): choose another --address or --port"
-            ) from None
-        chosen = chosen.but(port=_free_port())
-    write_private(file, chosen.model_dump_json().encode())
-    return chosen
-
-
-def _write_admins_kubeconfig(file: Path, listener: Listener, authority: Authority) -> None:
+def _write_admins_kubeconfig(file: Path, listener: LabFile, authority: Authority) -> None:
     admin = authority.issue("admin", "system:masters")
     files = {"client-certificate-data": admin.certificate, "client-key-data": admin.key}
     credentials = {key: base64.b64encode(path.read_bytes()).decode() for key, path in files.items()}
     write_kubeconfig(file, listener.url, authority.certificate.read_bytes(), "yarn-admin", credentials)
 
 
-async def _apply(api: Api, body: Json) -> None:
+async def apply(api: Api, body: Json) -> None:
     version, metadata = body["apiVersion"], body["metadata"]
     scope = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
     plural = f"{body['kind'].lower()}s".replace("policys", "policies")
@@ -107,7 +63,7 @@ async def _apply(api: Api, body: Json) -> None:
     )
 
 
-def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
+def _etcd_flags(folder: Path, url: str, quota: int, authority: Authority) -> Json:
     server = authority.issue("etcd", serves=LOCAL_NAMES)
     tls = {
         "cert-file": server.certificate,
@@ -115,7 +71,7 @@ def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
         "trusted-ca-file": authority.certificate,
         "client-cert-auth": "true",
     }
-    peer_url = f"https://{LOOPBACK}:{_free_port()}"
+    peer_url = f"https://{LOOPBACK}:{free_port()}"
     return {
         "data-dir": folder / "etcd",
         "listen-client-urls": url,
@@ -123,6 +79,7 @@ def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
         "listen-peer-urls": peer_url,
         "initial-advertise-peer-urls": peer_url,
         "initial-cluster": f"default={peer_url}",
+        "quota-backend-bytes": quota,
         "enable-grpc-gateway": "false",
         "logger": "zap",
         **tls,
@@ -130,13 +87,13 @@ def _etcd_flags(folder: Path, url: str, authority: Authority) -> Json:
     }
 
 
-def etcdctl_flags(folder: Path, listener: Listener) -> list[str]:
+def etcdctl_flags(folder: Path, listener: LabFile) -> list[str]:
     """To reach the etcd that runs in this folder, with the API server's credential."""
     files = {"cacert": "etcd-ca.crt", "cert": "apiserver-etcd.crt", "key": "apiserver-etcd.key"}
     return [f"--endpoints={listener.etcd_url}", *(f"--{flag}={folder}/pki/{file}" for flag, file in files.items())]
 
 
-def _api_server_flags(pki: Path, listener: Listener, authority: Authority, etcd_authority: Authority) -> Json:
+def _api_server_flags(pki: Path, listener: LabFile, authority: Authority, etcd_authority: Authority) -> Json:
     server = authority.issue("apiserver", serves={*LOCAL_NAMES, listener.address, listener.ip})
     etcd_client = etcd_authority.issue("apiserver-etcd")
     private_key(accounts_key := pki / "service-accounts.key")
@@ -171,44 +128,65 @@ async def _answers(api: Api, path: str) -> bool:
     return True
 
 
+def _start(programs: Path, folder: Path, running: ExitStack, name: str, flags: Json) -> Child:
+    command = [str(programs / name), *(f"--{flag}={value}" for flag, value in flags.items())]
+    for_another_etcd = dict.fromkeys(variable for variable in os.environ if variable.startswith("ETCD_"))
+    child = Child(name, command, folder / "logs", without_proxies() | for_another_etcd)
+    running.callback(child.stop)
+    return child
+
+
+@asynccontextmanager
+async def api_server(
+    programs: Path, folder: Path, port: int | None = None, address: str | None = None
+) -> AsyncIterator[ControlPlane]:
+    """Runs etcd and the API server alone while the block does."""
+    pki, kubeconfig, versions = folder / "pki", folder / "kubeconfig", versions_in(programs)
+    listener = choose_ports(folder, address, port).but(programs=programs)
+    # A new Kubernetes is recorded once it has run, or a start that failed would let the next one skip it.
+    listener.but(versions=(versions_of_data(folder) or versions).but(etcd=versions.etcd)).save(folder)
+    # etcd has an authority of its own, or any user's certificate would open it.
+    authority, etcd_authority = Authority(pki, "cluster"), Authority(pki, "etcd")
+    _write_admins_kubeconfig(kubeconfig, listener, authority)
+    server_flags = _api_server_flags(pki, listener, authority, etcd_authority)
+    data = folder / "etcd"
+    etcd = Etcd(programs, listener.etcd_port, etcdctl_flags(folder, listener), data, quota_for(data))
+
+    with ExitStack() as running:
+        start = partial(_start, programs, folder, running)
+        children = [start("etcd", _etcd_flags(folder, listener.etcd_url, etcd.quota, etcd_authority))]
+        await children[0].until(etcd.answers)
+        await etcd.reclaim_space()  # the API server never gets ready on an etcd that is full
+        children.append(start("kube-apiserver", server_flags))
+        async with connect(kubeconfig) as api:
+            plane = ControlPlane(kubeconfig, api, children, listener.but(versions=versions), authority, etcd)
+            await _until_served(plane, "/readyz")
+            plane.listener.save(folder)
+            yield plane
+
+
+async def _until_served(plane: ControlPlane, path: str) -> None:
+    etcd, server = plane.children[:2]
+
+    async def is_served() -> bool:
+        etcd.check()
+        return await _answers(plane.api, path)
+
+    await server.until(is_served)
+
+
 @asynccontextmanager
 async def control_plane(
     programs: Path, folder: Path, namespace: str, port: int | None = None, address: str | None = None
 ) -> AsyncIterator[ControlPlane]:
     """Runs while the block does, with our CRDs, namespaces and rights in place."""
-    pki, kubeconfig, listener = folder / "pki", folder / "kubeconfig", _choose_listener(folder, address, port)
-    # etcd has an authority of its own, or any user's certificate would open it.
-    authority, etcd_authority = Authority(pki, "cluster"), Authority(pki, "etcd")
-    _write_admins_kubeconfig(kubeconfig, listener, authority)
-
-    with ExitStack() as running:
-
-        def start(name: str, flags: Json) -> Child:
-            command = [str(programs / name), *(f"--{flag}={value}" for flag, value in flags.items())]
-            child = Child(name, command, folder / "logs")
-            running.callback(child.stop)
-            return child
-
-        etcd = start("etcd", _etcd_flags(folder, listener.etcd_url, etcd_authority))
-        api_server = start("kube-apiserver", _api_server_flags(pki, listener, authority, etcd_authority))
-        async with connect(kubeconfig) as api:
-
-            async def serving(path: str) -> bool:
-                etcd.check()
-                return await _answers(api, path)
-
-            await api_server.until(partial(serving, "/readyz"))
-            namespaces = map(Namespace.manifest, (namespace, HOSTS_NAMESPACE))
-            for body in (*namespaces, *map(crd_of, KINDS), *policies(namespace), *rights(namespace, with_hosts=True)):
-                await _apply(api, body)
-            for kind in KINDS:
-                await api_server.until(partial(serving, kind.path()))
-            # Without it, owned objects are never collected and namespaces never finish deleting.
-            manager_flags = {
-                "kubeconfig": kubeconfig,
-                "controllers": "garbagecollector,namespace,clusterrole-aggregation,serviceaccount,tokencleaner",
-                "leader-elect": "false",
-                "secure-port": 0,
-            }
-            children = [etcd, api_server, start("kube-controller-manager", manager_flags)]
-            yield ControlPlane(kubeconfig, api, children, listener, authority)
+    async with api_server(programs, folder, port, address) as plane:
+        namespaces = map(Namespace.manifest, (namespace, HOSTS_NAMESPACE))
+        for body in (*namespaces, *map(crd_of, KINDS), *policies(namespace), *rights(namespace, with_hosts=True)):
+            await apply(plane.api, body)
+        for kind in KINDS:
+            await _until_served(plane, kind.path())
+        flags = {"kubeconfig": plane.kubeconfig, "controllers": CONTROLLERS, "leader-elect": "false", "secure-port": 0}
+        with ExitStack() as running:
+            plane.children.append(_start(programs, folder, running, "kube-controller-manager", flags))
+            yield plane

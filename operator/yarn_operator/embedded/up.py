@@ -1,6 +1,7 @@
 """`yarn-operator up`: a control plane, the operator and one agent, for a lab with no Kubernetes."""
 
 import asyncio
+import logging
 import shlex
 import signal
 import sys
@@ -8,16 +9,27 @@ import sysconfig
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from yarn_operator.api.base import find_condition
+from yarn_operator.api.cluster import CLUSTER, YarnCluster
+from yarn_operator.api.invitation import LAB_CONFIG_KEY, LAB_CONFIG_MAP
 from yarn_operator.api.names import LEADER_LEASE
-from yarn_operator.api.node import YarnNode
-from yarn_operator.api.rights import HOSTS_NAMESPACE, OPERATOR_ACCOUNT
+from yarn_operator.api.node import NodeStatus, YarnNode
+from yarn_operator.api.rights import HOSTS_GROUP, HOSTS_NAMESPACE, OPERATOR_ACCOUNT, RBAC
+from yarn_operator.embedded import proxies
 from yarn_operator.embedded.child import Child
-from yarn_operator.embedded.control_plane import ControlPlane, control_plane
-from yarn_operator.embedded.programs import kubernetes_programs
+from yarn_operator.embedded.control_plane import ControlPlane, apply, control_plane
+from yarn_operator.embedded.etcd import Problem
+from yarn_operator.embedded.lab_file import versions_of_data
+from yarn_operator.embedded.programs import Source
+from yarn_operator.embedded.versions import untested
+from yarn_operator.kube.client import Api, ApiError
+from yarn_operator.kube.events import Events
 from yarn_operator.kube.leases import leases_path
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,10 +41,13 @@ class Setup:
     port: int | None
     operator_flags: Sequence[str]
     agent_flags: Sequence[str]
+    source: Source
+    lab_config: str  # the part of the agent's config that joined hosts inherit
 
 
 def _say(text: str) -> None:
-    print(text, flush=True)
+    with suppress(OSError):  # our output may go to a full disk, or to a pipe that has closed
+        print(text, flush=True)
 
 
 def _link_kubectl(programs: Path, folder: Path) -> Path:
@@ -46,28 +61,59 @@ def _link_kubectl(programs: Path, folder: Path) -> Path:
     return links
 
 
+async def _publish_config(api: Api, namespace: str, config: str) -> None:
+    name = LAB_CONFIG_MAP
+    metadata = {"name": name, "namespace": namespace}
+    rule = {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get"]}
+    binding = {
+        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
+        "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": HOSTS_GROUP}],
+    }
+    for body in (
+        {"apiVersion": "v1", "kind": "ConfigMap", "data": {LAB_CONFIG_KEY: config}},
+        {"apiVersion": f"{RBAC}/v1", "kind": "Role", "rules": [rule]},
+        {"apiVersion": f"{RBAC}/v1", "kind": "RoleBinding", **binding},
+    ):
+        await apply(api, body | {"metadata": metadata})
+
+
+async def _report(api: Api, events: Events, problem: Problem) -> None:
+    log.warning("%s", problem.message)
+    with suppress(ApiError):
+        if found := await api.find(YarnCluster.path(name=CLUSTER)):
+            events.record(YarnCluster.model_validate(found), problem.reason, problem.message, warning=True)
+
+
 async def _start_ours(plane: ControlPlane, running: ExitStack, setup: Setup) -> list[Child]:
     namespace, node = setup.namespace, setup.node
     leader_lease = f"{leases_path(namespace)}/{LEADER_LEASE}"
-    last_runs_lease = await plane.api.find(leader_lease)
+
+    async def node_status() -> NodeStatus:
+        found = await plane.api.find(YarnNode.path(name=node))
+        return YarnNode.model_validate(found).status if found else NodeStatus()
+
+    last_runs_lease, last_runs_endpoint = await plane.api.find(leader_lease), (await node_status()).endpoint
+    # The agent keeps the proxies for the admin's scripts and credential helpers.
+    agents_env = proxies.bypassing(plane.listener.address, plane.listener.ip)
     children = []
-    for name, account, flags in (
-        ("operator", (namespace, OPERATOR_ACCOUNT), setup.operator_flags),
-        ("agent", (HOSTS_NAMESPACE, node), ["--node-name", node, *setup.agent_flags]),
+    for name, account, flags, changes in (
+        ("operator", (namespace, OPERATOR_ACCOUNT), setup.operator_flags, proxies.without_proxies()),
+        ("agent", (HOSTS_NAMESPACE, node), ["--node-name", node, *setup.agent_flags], agents_env),
     ):
         command = [sys.executable, "-P", "-m", "yarn_operator", name, "--namespace", namespace, *flags]
-        env = {"KUBECONFIG": str(await plane.kubeconfig_for(f"{name}.kubeconfig", *account))}
+        env = {**changes, "KUBECONFIG": str(await plane.kubeconfig_for(f"{name}.kubeconfig", *account))}
         children.append(Child(name, [*command, "--address", plane.listener.ip], setup.folder / "logs", env))
         running.callback(children[-1].stop)
 
     async def at_work() -> bool:
         children[0].check()
         # After a restart the node's status is still the last run's, until both have been heard from.
-        if f"Node {node} is up" not in children[1].output() or await plane.api.find(leader_lease) == last_runs_lease:
+        # The endpoint has the fingerprint of a certificate that each run of the agent makes anew.
+        if (status := await node_status()).endpoint == last_runs_endpoint:
             return False
-        found = await plane.api.find(YarnNode.path(name=node))
-        ready = found and find_condition(YarnNode.model_validate(found).status.conditions, "Ready")
-        return bool(ready and ready.reason not in ("NoAgent", "AgentSilent", "Lost"))
+        ready = find_condition(status.conditions, "Ready")
+        is_heard = ready is not None and ready.reason not in ("NoAgent", "AgentSilent", "Lost")
+        return is_heard and await plane.api.find(leader_lease) != last_runs_lease
 
     await children[1].until(at_work)
     return children
@@ -75,10 +121,13 @@ async def _start_ours(plane: ControlPlane, running: ExitStack, setup: Setup) -> 
 
 async def _run(setup: Setup) -> None:
     folder, node = setup.folder, setup.node
-    programs = await kubernetes_programs()
+    programs = await setup.source.programs_for(versions_of_data(folder))
     _say(f"Starting the control plane in {folder}")
     async with control_plane(programs, folder, setup.namespace, setup.port, setup.address) as plane:
+        for name in untested(plane.listener.versions):
+            _say(f"Warning: this release has not been tested with {name}")
         links = _link_kubectl(programs, folder)
+        await _publish_config(plane.api, setup.namespace, setup.lab_config)
         with ExitStack() as running:
             ours = await _start_ours(plane, running, setup)
             status = YarnNode.model_validate(await plane.api.request("GET", YarnNode.path(name=node))).status
@@ -87,14 +136,20 @@ async def _run(setup: Setup) -> None:
             for problem in status.conditions:
                 if problem.status == "False" and problem.type != "Ready":
                     _say(f"Warning: {problem.message}")
-            kubeconfig, path = shlex.quote(str(plane.kubeconfig)), shlex.quote(str(links))
+            variables = {"KUBECONFIG": str(plane.kubeconfig), **proxies.bypassing(plane.listener.address)}
+            exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
             _say(
                 "Ready. In another terminal:\n"
-                f'  export KUBECONFIG={kubeconfig} PATH={path}:"$PATH"\n'
+                f'  export {exports} PATH={shlex.quote(str(links))}:"$PATH"\n'
                 "  kubectl get yarn\n"
                 "Ctrl-C stops this; running containers go on, and are adopted at the next start."
             )
-            await asyncio.gather(*(child.keep_alive() for child in (*plane.children, *ours)))
+            events = Events(plane.api, "yarn-up", node)
+            await asyncio.gather(
+                *(child.keep_alive() for child in (*plane.children, *ours)),
+                plane.etcd.keep_checking(partial(_report, plane.api, events)),
+                events.keep_posting(),
+            )
 
 
 async def up(setup: Setup) -> None:

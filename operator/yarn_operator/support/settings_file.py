@@ -30,17 +30,23 @@ def _as_typed(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
     }
 
 
-def read_settings(kind: type[S], path: Path) -> S:
+def read_document(path: Path) -> Any:
+    """The file's content, before any model has checked it."""
     try:
         with path.open("rb") as file:
             loader = yaml.SafeLoader(file)
             document = loader.get_single_node()
-        return kind.model_validate((document and _as_typed(document, loader)) or {})
+        return (document and _as_typed(document, loader)) or {}
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deep, or has an alias inside its own anchor") from None
+
+
+def read_settings(kind: type[S], path: Path) -> S:
+    try:
+        return kind.model_validate(read_document(path))
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error)}") from None

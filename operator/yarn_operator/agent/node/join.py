@@ -2,12 +2,11 @@
 
 import logging
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from yarn_operator.api.invitation import Invitation
 from yarn_operator.api.rights import HOSTS_NAMESPACE
-from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, UNAUTHORIZED, ApiError, connect, write_kubeconfig
+from yarn_operator.kube.client import FORBIDDEN, NOT_FOUND, UNAUTHORIZED, Api, ApiError, connect, write_kubeconfig
 from yarn_operator.support.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -18,6 +17,13 @@ def read_invitation(text: str) -> Invitation:
         return Invitation.decode(text)
     except ValueError:
         raise UserError("--join needs the whole invitation that `kubectl yarn add-host` printed") from None
+
+
+async def _use_up(api: Api, token_id: str) -> None:
+    try:
+        await api.request("DELETE", f"/api/v1/namespaces/kube-system/secrets/bootstrap-token-{token_id}")
+    except ApiError as error:
+        raise UserError(f"cannot use up the invitation ({error}): run this again, or get another") from None
 
 
 async def join(invitation: Invitation, kubeconfig: Path) -> None:
@@ -38,7 +44,7 @@ async def join(invitation: Invitation, kubeconfig: Path) -> None:
                     raise UserError(str(error)) from None
                 advice = f"get another with `kubectl yarn add-host {invitation.node}`"
                 raise UserError(f"this invitation has expired, or was used or withdrawn: {advice}") from None
+            # The credential is kept only once the invitation is gone, so that no invitation outlives its use.
+            await _use_up(api, token_id)
             write_kubeconfig(kubeconfig, invitation.server, authority, user, {"token": token})
-            with suppress(ApiError):  # then it lasts until it expires
-                await api.request("DELETE", f"/api/v1/namespaces/kube-system/secrets/bootstrap-token-{token_id}")
     log.info("Joined %s as %s", invitation.server, invitation.node)

@@ -1,0 +1,171 @@
+"""Takes what must not be undone from the data that a restore replaces: revocations, and the usage since the backup.
+
+A token names its ServiceAccount's UID. So a credential has been revoked if its UID is gone from the replaced data.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import ValidationError
+
+from yarn_operator.api.base import Json, Metadata, Model, now
+from yarn_operator.api.names import IDENTITY_CONFIG_MAP
+from yarn_operator.api.rights import HOSTS_NAMESPACE, RBAC
+from yarn_operator.api.usage import UsageStatus, YarnUsage
+from yarn_operator.embedded.control_plane import apply
+from yarn_operator.kube.client import MERGE_PATCH, Api
+
+RECORD_CONFIG_MAP = "yarn-last-restore"
+INVITATIONS = "/api/v1/namespaces/kube-system/secrets"
+
+
+class LastRestore(Model):
+    """Restored data knows nothing of the accounts that were made after its backup. A second restore must know that."""
+
+    version: Literal[1] = 1
+    backup_time: datetime
+    replaced_identity: str | None = None
+    replaced_accounts: list[str] = []  # the UIDs of those that worked
+
+
+@dataclass(frozen=True)
+class LabData:
+    lab: str  # the UID of kube-system, which no restore changes
+    identity: str | None
+    last_restore: LastRestore | None
+    accounts: dict[str, Metadata]  # by UID
+    working_accounts: set[str]  # those that are not being deleted
+    invitations: set[str]  # the names of their Secrets
+    working_invitations: set[str]  # those that no newer one has replaced
+    usage: dict[str, UsageStatus]  # by day
+
+
+async def _items(api: Api, path: str, selector: str = "") -> list[Json]:
+    return [item async for page in api.pages(path, selector) for item in page["items"]]
+
+
+async def _metadata(api: Api, path: str, selector: str = "") -> list[Metadata]:
+    return [Metadata.model_validate(each["metadata"]) for each in await _items(api, path, selector)]
+
+
+def _last_restore(config_map: Json | None) -> LastRestore | None:
+    try:
+        return LastRestore.model_validate_json((config_map or {}).get("data", {}).get("record", ""))
+    except ValidationError:  # with no record, every missing account counts as revoked
+        return None
+
+
+async def read_data(api: Api, namespace: str) -> LabData:
+    namespaces = {each.name: each for each in await _metadata(api, "/api/v1/namespaces")}
+    open_namespaces = {name for name, each in namespaces.items() if not each.deletion_timestamp}
+    accounts = await _metadata(api, "/api/v1/serviceaccounts")
+    invitations = {each.name for each in await _metadata(api, INVITATIONS, "type=bootstrap.kubernetes.io/token")}
+    bindings = await _items(api, f"/apis/{RBAC}/v1/namespaces/{HOSTS_NAMESPACE}/rolebindings")
+    invited = {
+        subject["name"].replace("system:bootstrap:", "bootstrap-token-")
+        for binding in bindings
+        for subject in binding.get("subjects", [])
+    }
+    config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
+    identity = await api.find(f"{config_maps}/{IDENTITY_CONFIG_MAP}")
+    return LabData(
+        lab=namespaces["kube-system"].uid,
+        identity=identity["metadata"]["uid"] if identity else None,
+        last_restore=_last_restore(await api.find(f"{config_maps}/{RECORD_CONFIG_MAP}")),
+        accounts={each.uid: each for each in accounts},
+        working_accounts={it.uid for it in accounts if it.namespace in open_namespaces and not it.deletion_timestamp},
+        invitations=invitations,
+        working_invitations=invitations & invited,
+        usage={it.name: it.status for it in map(YarnUsage.model_validate, await _items(api, YarnUsage.path()))},
+    )
+
+
+def was_revoked(account: Metadata, backup: LabData, replaced: LabData | None) -> bool | None:
+    """None where the replaced data cannot tell."""
+    if replaced is None:
+        return None
+    if account.uid in replaced.accounts:
+        return account.uid not in replaced.working_accounts
+    earlier = replaced.last_restore
+    if not earlier or replaced.identity == backup.identity or account.creation_timestamp <= earlier.backup_time:
+        return True
+    # The replaced data came from an older backup, which never had this account.
+    if earlier.replaced_identity == backup.identity:
+        return account.uid not in earlier.replaced_accounts
+    return None
+
+
+def usage_to_write(backup: LabData, replaced: LabData, moment: datetime) -> dict[str, UsageStatus]:
+    """By day. A record holds its day's totals until accountedUntil, so the later one takes the other's place whole."""
+    newer = {}
+    for day, status in sorted(replaced.usage.items()):
+        saved_until = backup.usage.get(day, UsageStatus()).accounted_until
+        if status.accounted_until and (not saved_until or saved_until < status.accounted_until):
+            newer[day] = status
+    # The backup shows jobs as running that have ended since, and the operator would count them from the last record
+    # on. If that record holds something, the operator first waits for the agents. If not, nothing has run since.
+    today, last_day = moment.astimezone(UTC).date().isoformat(), max(backup.usage | newer, default="")
+    if last_day in newer and last_day <= today and not any(each.held for each in newer[last_day].entries):
+        status = newer.get(today, UsageStatus())
+        newer[today] = status.but(accounted_until=max(moment, status.accounted_until or moment))
+    return newer
+
+
+def _holders(accounts: Iterable[Metadata], namespace: str) -> str:
+    """Names them for the admin. Kubernetes' accounts and our programs' are made again by themselves."""
+    names = []
+    for each in accounts:
+        if each.namespace == HOSTS_NAMESPACE and each.name != "default":
+            names.append(f"host {each.name}")
+        elif each.name != "default" and each.namespace not in (namespace, "kube-system"):
+            is_person = each.name == each.namespace
+            names.append(f"user {each.name}" if is_person else f"ServiceAccount {each.namespace}/{each.name}")
+    return ", ".join(sorted(names))
+
+
+async def _delete_at_once(api: Api, path: str) -> None:
+    await api.request("DELETE", path)
+    if await api.find(path):  # whoever has a kubeconfig can put a finalizer on its account
+        await api.request("PATCH", path, {"metadata": {"finalizers": None}}, content_type=MERGE_PATCH)
+
+
+async def carry_over(
+    api: Api, namespace: str, backup: LabData, backup_time: datetime, replaced: LabData | None
+) -> list[str]:
+    """Changes the restored cluster behind `api`, and returns what the admin must know."""
+    # Where nothing says that an invitation is unused, it goes: another costs one command.
+    withdrawn = backup.invitations - (replaced.working_invitations if replaced else set())
+    for name in withdrawn:
+        await _delete_at_once(api, f"{INVITATIONS}/{name}")
+
+    verdicts = [(each, was_revoked(each, backup, replaced)) for each in backup.accounts.values()]
+    revoked, unknown = [it for it, verdict in verdicts if verdict], [it for it, verdict in verdicts if verdict is None]
+    for each in revoked:
+        await _delete_at_once(api, f"/api/v1/namespaces/{each.namespace}/serviceaccounts/{each.name}")
+
+    usage = usage_to_write(backup, replaced, now()) if replaced else {}
+    for day, status in usage.items():
+        if day not in backup.usage:
+            await api.request("POST", YarnUsage.path(), YarnUsage.manifest(day))
+        path = f"{YarnUsage.path(name=day)}/status"
+        await api.request("PATCH", path, {"status": status.wire()}, content_type=MERGE_PATCH)
+
+    record_of_this = LastRestore(backup_time=backup_time)
+    added = []
+    if replaced:
+        working = sorted(replaced.working_accounts)
+        record_of_this = record_of_this.but(replaced_identity=replaced.identity, replaced_accounts=working)
+        added = [replaced.accounts[uid] for uid in working if uid not in backup.accounts]
+    metadata, data = {"name": RECORD_CONFIG_MAP, "namespace": namespace}, {"record": record_of_this.model_dump_json()}
+    await apply(api, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+
+    lists = {
+        "Revoked since the backup, and still revoked": _holders(revoked, namespace),
+        "Added since the backup, so add them again": _holders(added, namespace),
+        "These credentials work; revoke any that were revoked since the backup": _holders(unknown, namespace),
+        "Invitations withdrawn": str(len(withdrawn) or ""),
+        "Days of usage carried over": str(sum(bool(each.entries) for each in usage.values()) or ""),
+    }
+    return [f"{heading}: {content}." for heading, content in lists.items() if content]
