@@ -317,13 +317,13 @@ spec:
                     description: The SHA-256 of its certificate.
                     type: string
                   metricsPort:
-                    description: Its HTTP port, for /metrics, /healthz and /readyz.
                     type: integer
+                    description: 'Its HTTP port, for /metrics, /healthz and /readyz. Left out: those are on its loopback
+                      alone.'
                 required:
                 - address
                 - port
                 - fingerprint
-                - metricsPort
                 type: object
                 description: Where its agent listens.
               hostIP:

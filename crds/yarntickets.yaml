@@ -30,32 +30,63 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: One request from `kubectl yarn`. Its name is the SHA-256 of a secret. It works once, within a minute.
+        description: One request from `kubectl yarn` or an agent. Its name is the SHA-256 of a secret. It lasts for a
+          minute.
         properties:
           metadata:
             type: object
           spec:
             properties:
               allocation:
-                description: The DeviceAllocation, in the same namespace.
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+                description: The DeviceAllocation, in the same namespace. Devices needs none.
               action:
                 enum:
                 - Logs
                 - Exec
                 - PortForward
                 - Why
+                - Devices
+                - Secrets
                 type: string
-                description: What is asked. The operator answers Why; the node's agent does the rest.
+                description: What is asked. The operator answers Why and Secrets; agents do the rest.
               node:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
-                description: The one YarnNode that may take it.
+                description: The one YarnNode that may take it or, for Secrets, that asks.
+              user:
+                properties:
+                  username:
+                    description: As the API server knows them.
+                    type: string
+                  uid:
+                    type: string
+                    description: Their UID there.
+                  groups:
+                    description: Their groups.
+                    items:
+                      type: string
+                    type: array
+                  extra:
+                    additionalProperties:
+                      items:
+                        type: string
+                      type: array
+                    description: What else their authenticator says of them.
+                    type: object
+                    x-kubernetes-map-type: atomic
+                required:
+                - username
+                type: object
+                description: For a stream, who asks. The agent closes the stream when they lose the right to it.
+              publicKey:
+                maxLength: 64
+                type: string
+                description: For Secrets, the X25519 key to encrypt them for, in base64.
             required:
-            - allocation
             - action
             type: object
             description: What is asked.
@@ -66,7 +97,7 @@ spec:
             properties:
               answered:
                 default: false
-                description: The operator has answered Why.
+                description: The operator has answered.
                 type: boolean
               place:
                 type: integer
@@ -105,9 +136,29 @@ spec:
                   - verdict
                   type: object
                 type: array
+              secrets:
+                type: string
+                description: The values that the allocation names in Secrets, encrypted for spec.publicKey.
+              refusal:
+                properties:
+                  reason:
+                    description: Why, in one word.
+                    type: string
+                  message:
+                    description: Why, for a person.
+                    type: string
+                  transient:
+                    default: false
+                    description: Asking again may work.
+                    type: boolean
+                required:
+                - reason
+                - message
+                type: object
+                description: Why there are no secrets.
             type: object
             default: {}
-            description: The answer to Why.
+            description: The operator's answer.
         required:
         - spec
         type: object

@@ -35,6 +35,15 @@ def person(lab, role):
     return send
 
 
+def whoever(send):
+    review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+    return send("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review).json()["status"]["userInfo"]
+
+
+def admin(lab):
+    return whoever(lambda method, path, body: lab.send(method, path, json=body))
+
+
 def ticket(action, name=None, **spec):
     name = name or hashlib.sha256(action.encode()).hexdigest()
     return manifest("YarnTicket", name, {"allocation": "job", "action": action, **spec})
@@ -54,7 +63,7 @@ def test_an_agent_writes_only_what_is_its_own(lab):
             {"status": {"phase": "Scheduled", "nodeName": name}},
             MERGE,
         )
-        lab.request("POST", lab.path("yarntickets"), ticket("Logs", name, node=name))
+        lab.request("POST", lab.path("yarntickets"), ticket("Logs", name, node=name, user=admin(lab)))
     lab.submit("unbound")
     lab.kubectl("create", "secret", "generic", "private", "--from-literal=a=b")
     agent, said = sender(lab, "yarn-hosts", "mine"), {"status": {"message": "hello"}}
@@ -95,10 +104,6 @@ def test_an_agent_writes_only_what_is_its_own(lab):
     ]
     assert [call[:2] for call in forbidden if agent(*call).status_code != 403] == []
 
-    lab.let_agents_read_secrets()
-    until(lambda: agent("GET", f"{secrets}/private").ok)
-    assert agent("GET", secrets).status_code == 403
-
 
 def test_a_new_node_cannot_choose_its_partition(lab):
     agent = sender(lab, "yarn-hosts", "new")
@@ -120,6 +125,7 @@ def test_the_agents_account_outside_a_pod_writes_nothing(lab):
 def test_what_each_role_may_do(lab, role):
     send, writes = person(lab, role), role != "view"
     lab.submit("job")
+    me = whoever(send)
     tickets, allocations = lab.path("yarntickets"), lab.path("deviceallocations")
     of_a_pod = {"resources": {GPU: 1}, "runtime": "pod", "pod": {"name": "p", "uid": "u"}}
     lab.create("DeviceAllocation", "of-a-pod", of_a_pod)
@@ -127,12 +133,19 @@ def test_what_each_role_may_do(lab, role):
         (False, "DELETE", f"{allocations}/of-a-pod"),
         (writes, "POST", allocations, manifest("DeviceAllocation", "own", {"resources": {GPU: 1}})),
         (writes, "POST", lab.path("yarnapplications"), manifest("YarnApplication", "own")),
-        (True, "POST", tickets, ticket("Logs")),
+        (True, "POST", tickets, ticket("Logs", user=me)),
+        (False, "POST", tickets, ticket("Logs", "nobodys")),
+        (False, "POST", tickets, ticket("Logs", "anothers", user=me | {"username": "admin"})),
+        (False, "POST", tickets, ticket("Logs", "later", user=me | {"uid": "another"})),
+        (False, "POST", tickets, ticket("Logs", "promoted", user=me | {"groups": ["system:masters"]})),
+        (False, "POST", tickets, ticket("Logs", "more", user=me | {"extra": {"scopes": ["all"]}})),
+        (role == "admin", "POST", tickets, ticket("Secrets")),
+        (False, "POST", tickets, ticket("Devices")),
         (True, "POST", tickets, ticket("Why")),
-        (writes, "POST", tickets, ticket("Exec")),
-        (writes, "POST", tickets, ticket("PortForward")),
+        (writes, "POST", tickets, ticket("Exec", user=me)),
+        (writes, "POST", tickets, ticket("PortForward", user=me)),
         (False, "POST", allocations, manifest("DeviceAllocation", "forged", of_a_pod)),
-        (False, "POST", f"{API}/namespaces/default/yarntickets", ticket("Logs")),
+        (False, "POST", f"{API}/namespaces/default/yarntickets", ticket("Logs", user=me)),
         (False, "PATCH", f"{allocations}/job/status", {"status": {"phase": "Running"}}),
         (False, "PATCH", lab.path("yarnapplications", "own/status"), {"status": {"succeeded": 1}}),
         (False, "POST", f"{API}/yarnqueues", manifest("YarnQueue", "own")),
@@ -155,7 +168,7 @@ def test_a_ticket_opens_one_stream_once(lab):
             return await socket.receive_json()
 
     for action, node in [("Logs", "n1"), ("Exec", "n2")]:
-        lab.request("POST", lab.path("yarntickets"), ticket(action, node=node))
+        lab.request("POST", lab.path("yarntickets"), ticket(action, node=node, user=admin(lab)))
     name = ticket("Logs")["metadata"]["name"]
     tries = [(name, "logs"), ("Logs", "exec"), ("Exec", "exec"), ("Logs", "logs"), ("Logs", "logs")]
     assert ["error" not in asyncio.run(open_stream(*each)) for each in tries] == [False, False, False, True, False]

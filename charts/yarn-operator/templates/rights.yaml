@@ -105,6 +105,20 @@ rules:
   verbs:
   - patch
 - apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - rolebindings
+  verbs:
+  - create
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterroles
+  verbs:
+  - bind
+  resourceNames:
+  - yarn-operator-secrets
+- apiGroups:
   - ''
   resources:
   - events
@@ -234,6 +248,7 @@ rules:
   - yarn-operator.dev
   resources:
   - yarnqueues
+  - yarnapplications
   verbs:
   - get
 - apiGroups:
@@ -241,8 +256,15 @@ rules:
   resources:
   - namespaces
   - nodes
+  - serviceaccounts
   verbs:
   - get
+- apiGroups:
+  - authorization.k8s.io
+  resources:
+  - subjectaccessreviews
+  verbs:
+  - create
 - apiGroups:
   - resource.k8s.io
   resources:
@@ -336,6 +358,26 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: yarn-agent-secrets
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-admin: 'true'
+rules:
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - yarntickets
+  verbs:
+  - create
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations/secrets
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: yarn-operator-secrets
 rules:
 - apiGroups:
   - ''
@@ -343,6 +385,74 @@ rules:
   - secrets
   verbs:
   - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: yarn-user
+rules:
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations
+  - yarnapplications
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations/log
+  verbs:
+  - get
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - yarntickets
+  verbs:
+  - create
+  - get
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations
+  - yarnapplications
+  verbs:
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - deviceallocations/exec
+  - deviceallocations/portforward
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - events
+  - resourcequotas
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -365,6 +475,12 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - yarn-operator.dev
+  resources:
+  - yarntickets
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -503,8 +619,12 @@ spec:
       != 'Pending' || !has(object.status.nodeName)))
     message: an agent cannot reserve room, or keep an allocation that it requeues
     reason: Forbidden
-  - expression: request.resource.resource != 'yarntickets' || (oldObject.spec.?node.orValue('') == variables.node)
-    message: an agent can take only its own tickets
+  - expression: 'request.resource.resource != ''yarntickets'' || ((oldObject == null ? object : oldObject).spec.?node.orValue('''')
+      == variables.node)'
+    message: an agent can make and take only its own tickets
+    reason: Forbidden
+  - expression: request.resource.resource != 'yarntickets' || (oldObject != null || object.spec.action == 'Secrets')
+    message: an agent can ask only for Secrets
     reason: Forbidden
   - expression: request.resource.resource != 'events' || (object.?source.?host.orValue('') == variables.node && (object.involvedObject.kind
       == 'DeviceAllocation' || object.involvedObject.kind == 'YarnNode' && object.involvedObject.name == variables.node))
@@ -537,17 +657,29 @@ spec:
       resources:
       - yarntickets
   validations:
-  - expression: object.spec.action != 'Logs' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.allocation).subresource('log').check('get').allowed()
+  - expression: object.spec.action != 'Logs' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.?allocation.orValue('')).subresource('log').check('get').allowed()
     message: you need the right to get deviceallocations/log in this namespace
     reason: Forbidden
-  - expression: object.spec.action != 'Exec' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.allocation).subresource('exec').check('create').allowed()
+  - expression: object.spec.action != 'Exec' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.?allocation.orValue('')).subresource('exec').check('create').allowed()
     message: you need the right to create deviceallocations/exec in this namespace
     reason: Forbidden
-  - expression: object.spec.action != 'PortForward' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.allocation).subresource('portforward').check('create').allowed()
+  - expression: object.spec.action != 'PortForward' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.?allocation.orValue('')).subresource('portforward').check('create').allowed()
     message: you need the right to create deviceallocations/portforward in this namespace
     reason: Forbidden
-  - expression: object.spec.action != 'Why' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.allocation).subresource('').check('get').allowed()
+  - expression: object.spec.action != 'Why' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.?allocation.orValue('')).subresource('').check('get').allowed()
     message: you need the right to get deviceallocations in this namespace
+    reason: Forbidden
+  - expression: object.spec.action != 'Secrets' || authorizer.group('yarn-operator.dev').resource('deviceallocations').namespace(request.namespace).name(object.spec.?allocation.orValue('')).subresource('secrets').check('get').allowed()
+    message: you need the right to get deviceallocations/secrets in this namespace
+    reason: Forbidden
+  - expression: object.spec.action != 'Devices' || request.namespace == 'default' && authorizer.group('yarn-operator.dev').resource('yarnnodes').check('list').allowed()
+    message: a ticket for Devices goes in the namespace default, and needs the right to list yarnnodes
+    reason: Forbidden
+  - expression: '!(object.spec.action in [''Logs'', ''Exec'', ''PortForward'']) || has(object.spec.user) && object.spec.user.username
+      == request.userInfo.username && object.spec.user.?uid.orValue('''') == request.userInfo.?uid.orValue('''') && object.spec.user.?groups.orValue([]).all(it,
+      it in request.userInfo.?groups.orValue([])) && object.spec.user.?extra.orValue({}).all(key, request.userInfo.?extra[?key].hasValue()
+      && object.spec.user.extra[key] == request.userInfo.extra[key])'
+    message: 'a ticket for a stream must name whoever makes it: upgrade kubectl-yarn'
     reason: Forbidden
   - expression: '!has(object.metadata.finalizers)'
     message: a ticket cannot have finalizers
@@ -596,5 +728,41 @@ metadata:
   name: pods.yarn-operator.dev
 spec:
   policyName: pods.yarn-operator.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: secrets.yarn-operator.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      resources:
+      - rolebindings
+  matchConditions:
+  - name: operator
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:yarn-operator'
+  validations:
+  - expression: object.roleRef.kind == 'ClusterRole' && object.roleRef.name == 'yarn-operator-secrets' && object.?subjects.orValue([]).all(it,
+      it.kind == 'ServiceAccount' && 'system:serviceaccount:' + it.?namespace.orValue('') + ':' + it.name == 'system:serviceaccount:{{ .Release.Namespace }}:yarn-operator')
+      && (authorizer.serviceAccount('{{ .Release.Namespace }}', 'yarn-agent').group('yarn-operator.dev').resource('deviceallocations').subresource('secrets').namespace(request.namespace).check('get').allowed()
+      || authorizer.serviceAccount('yarn-hosts', 'yarn-agent').group('yarn-operator.dev').resource('deviceallocations').subresource('secrets').namespace(request.namespace).check('get').allowed())
+    message: the operator can give itself only the Secrets of a namespace that has opted in
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: secrets.yarn-operator.dev
+spec:
+  policyName: secrets.yarn-operator.dev
   validationActions:
   - Deny

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 
 from yarn_operator.api.base import GROUP, VERSION, Json
-from yarn_operator.api.rights import AGENT_ACCOUNT, HOSTS_NAMESPACE, LEASES
+from yarn_operator.api.rights import (
+    AGENT_ACCOUNT,
+    HOSTS_NAMESPACE,
+    LEASES,
+    NOT_OPTED_IN,
+    OPERATOR_ACCOUNT,
+    RBAC,
+    SECRETS_READER_ROLE,
+)
+from yarn_operator.api.ticket import DEVICES_NAMESPACE, STREAM_RIGHTS, Action
 
 ADMISSION = "admissionregistration.k8s.io/v1"
 _NODE_CLAIM = "authentication.kubernetes.io/node-name"
@@ -41,7 +50,12 @@ _AGENT_CHECKS = [
         "!has(object.status.reservation) && (object.status.phase != 'Pending' || !has(object.status.nodeName))",
         "an agent cannot reserve room, or keep an allocation that it requeues",
     ),
-    ("yarntickets", "oldObject.spec.?node.orValue('') == variables.node", "an agent can take only its own tickets"),
+    (
+        "yarntickets",
+        "(oldObject == null ? object : oldObject).spec.?node.orValue('') == variables.node",
+        "an agent can make and take only its own tickets",
+    ),
+    ("yarntickets", "oldObject != null || object.spec.action == 'Secrets'", "an agent can ask only for Secrets"),
     (
         "events",
         "object.?source.?host.orValue('') == variables.node && (object.involvedObject.kind == 'DeviceAllocation'"
@@ -49,12 +63,7 @@ _AGENT_CHECKS = [
         "an agent can post Events only in its own name, on allocations and on its own YarnNode",
     ),
 ]
-_TICKET_RIGHTS = {
-    "Logs": ("get", "log"),
-    "Exec": ("create", "exec"),
-    "PortForward": ("create", "portforward"),
-    "Why": ("get", ""),
-}
+_TICKET_RIGHTS = STREAM_RIGHTS | {Action.WHY: ("get", ""), Action.SECRETS: ("get", "secrets")}
 
 
 def _policy(name: str, operations: list[str], resources: Mapping[str, list[str]], **spec: object) -> list[Json]:
@@ -106,7 +115,7 @@ def _agents(namespace: str) -> list[Json]:
 def _tickets() -> list[Json]:
     allocation = (
         f"authorizer.group('{GROUP}').resource('deviceallocations')"
-        ".namespace(request.namespace).name(object.spec.allocation)"
+        ".namespace(request.namespace).name(object.spec.?allocation.orValue(''))"
     )
     checks = [
         _check(
@@ -115,9 +124,25 @@ def _tickets() -> list[Json]:
         )
         for action, (verb, part) in _TICKET_RIGHTS.items()
     ]
+    devices = _check(
+        f"object.spec.action != 'Devices' || request.namespace == '{DEVICES_NAMESPACE}'"
+        f" && authorizer.group('{GROUP}').resource('yarnnodes').check('list').allowed()",
+        f"a ticket for Devices goes in the namespace {DEVICES_NAMESPACE}, and needs the right to list yarnnodes",
+    )
+    # Fewer groups and extras than the caller has can only give fewer rights.
+    names_its_maker = _check(
+        f"!(object.spec.action in {list(map(str, STREAM_RIGHTS))}) || has(object.spec.user)"
+        " && object.spec.user.username == request.userInfo.username"
+        " && object.spec.user.?uid.orValue('') == request.userInfo.?uid.orValue('')"
+        " && object.spec.user.?groups.orValue([]).all(it, it in request.userInfo.?groups.orValue([]))"
+        " && object.spec.user.?extra.orValue({}).all(key, request.userInfo.?extra[?key].hasValue()"
+        " && object.spec.user.extra[key] == request.userInfo.extra[key])",
+        "a ticket for a stream must name whoever makes it: upgrade kubectl-yarn",
+    )
     # With one, a ticket would outlive its use.
     lasting = _check("!has(object.metadata.finalizers)", "a ticket cannot have finalizers")
-    return _policy(f"tickets.{GROUP}", ["CREATE"], {GROUP: ["yarntickets"]}, validations=[*checks, lasting])
+    checks += [devices, names_its_maker, lasting]
+    return _policy(f"tickets.{GROUP}", ["CREATE"], {GROUP: ["yarntickets"]}, validations=checks)
 
 
 def _pods() -> list[Json]:
@@ -138,5 +163,27 @@ def _pods() -> list[Json]:
     )
 
 
+def _operators_bindings(namespace: str) -> list[Json]:
+    """A ticket for Secrets proves an opt-in, but a policy cannot look at one. So it asks RBAC about the agents."""
+    operator = f"system:serviceaccount:{namespace}:{OPERATOR_ACCOUNT}"
+    has_opted_in = " || ".join(
+        f"authorizer.serviceAccount('{home}', '{AGENT_ACCOUNT}').group('{GROUP}').resource('deviceallocations')"
+        ".subresource('secrets').namespace(request.namespace).check('get').allowed()"
+        for home in (namespace, HOSTS_NAMESPACE)
+    )
+    is_its_own = (
+        f"object.roleRef.kind == 'ClusterRole' && object.roleRef.name == '{SECRETS_READER_ROLE}'"
+        " && object.?subjects.orValue([]).all(it, it.kind == 'ServiceAccount'"
+        f" && 'system:serviceaccount:' + it.?namespace.orValue('') + ':' + it.name == '{operator}')"
+    )
+    return _policy(
+        f"secrets.{GROUP}",
+        ["CREATE"],
+        {RBAC: ["rolebindings"]},
+        matchConditions=[{"name": "operator", "expression": f"request.userInfo.username == '{operator}'"}],
+        validations=[_check(f"{is_its_own} && ({has_opted_in})", NOT_OPTED_IN)],
+    )
+
+
 def policies(namespace: str) -> list[Json]:
-    return _agents(namespace) + _tickets() + _pods()
+    return _agents(namespace) + _tickets() + _pods() + _operators_bindings(namespace)

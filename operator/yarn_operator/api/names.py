@@ -27,6 +27,8 @@ DEFAULT_NAMESPACE = "yarn-system"
 # It shares a namespace with the nodes' Leases, so no node may have this name.
 LEADER_LEASE = "yarn-operator-leader"
 IDENTITY_CONFIG_MAP = "yarn-cluster"
+# A namespace lets its jobs use its Secrets by binding this ClusterRole to the agents.
+SECRETS_ROLE = "yarn-agent-secrets"
 
 
 def can_name_a_node(name: str) -> bool:

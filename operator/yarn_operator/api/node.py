@@ -79,8 +79,8 @@ class Endpoint(Model):
     """Its TLS port, for `kubectl yarn`."""
     fingerprint: str
     """The SHA-256 of its certificate."""
-    metrics_port: int
-    """Its HTTP port, for /metrics, /healthz and /readyz."""
+    metrics_port: int | None = None
+    """Its HTTP port, for /metrics, /healthz and /readyz. Left out: those are on its loopback alone."""
 
 
 class PortRange(Model):

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from yarn_operator.api.base import GROUP, Json
 from yarn_operator.api.crds import KINDS, crd_name
-from yarn_operator.api.names import IDENTITY_CONFIG_MAP, LEADER_LEASE
+from yarn_operator.api.names import IDENTITY_CONFIG_MAP, LEADER_LEASE, SECRETS_ROLE
 from yarn_operator.api.pods import DRA
 
 OPERATOR_ACCOUNT = "yarn-operator"
 AGENT_ACCOUNT = "yarn-agent"
 VIEWER_ROLE = "yarn-viewer"
-SECRETS_ROLE = "yarn-agent-secrets"
+USER_ROLE = "yarn-user"
+SECRETS_READER_ROLE = "yarn-operator-secrets"
+NOT_OPTED_IN = "the operator can give itself only the Secrets of a namespace that has opted in"
 # Under `up`, each host has a ServiceAccount here, named as its node.
 HOSTS_NAMESPACE = "yarn-hosts"
 HOSTS_GROUP = f"system:serviceaccounts:{HOSTS_NAMESPACE}"
@@ -45,6 +47,8 @@ _OPERATOR = [
     _may("list watch", "poddisruptionbudgets", "policy"),
     _may("list watch", "deviceclasses resourceclaims", DRA),
     _may("patch", "resourceclaims resourceclaims/status resourceclaims/binding", DRA),
+    _may("create", "rolebindings", RBAC),
+    _may("bind", "clusterroles", RBAC, [SECRETS_READER_ROLE]),
 ]
 _OPERATOR_AT_HOME = [
     _may("create", "configmaps", ""),
@@ -56,14 +60,15 @@ _AGENT = [
     _may("patch", "deviceallocations/status yarnnodes/status"),
     _may("create patch", "yarnnodes"),
     _may("get delete", "yarntickets"),
-    _may("get", "yarnqueues"),
-    _may("get", "namespaces nodes", ""),
+    _may("get", "yarnqueues yarnapplications"),
+    _may("get", "namespaces nodes serviceaccounts", ""),
+    _may("create", "subjectaccessreviews", "authorization.k8s.io"),
     _may("get", "resourceclaims", DRA),
     _may("list", "resourceslices", DRA),
 ]
 _AGENT_AT_HOME = [_may("get update", "leases", LEASES)]
-_VIEWER = [_may(READ, "yarnnodes nodeattributes yarnqueues yarnclusters yarnusages")]
-# The API server does not serve log, exec, portforward and pod: the admission policies ask RBAC about them.
+_VIEWER = [_may(READ, "yarnnodes nodeattributes yarnqueues yarnclusters yarnusages"), _may("create", "yarntickets")]
+# The API server does not serve log, exec, portforward, secrets and pod: the admission policies ask RBAC about them.
 _VIEW = [
     _may(READ, "deviceallocations yarnapplications"),
     _may("get", "deviceallocations/log"),
@@ -73,6 +78,9 @@ _EDIT = [
     _may(WRITE, "deviceallocations yarnapplications"),
     _may("create", "deviceallocations/exec deviceallocations/portforward"),
 ]
+_ASK_FOR_SECRETS = [_may("create", "yarntickets"), _may("get", "deviceallocations/secrets")]
+# With no Pods, ConfigMaps or ServiceAccounts, which Kubernetes' `edit` has.
+_USER = [*_VIEW, *_EDIT, _may(READ, "events resourcequotas", ""), _may(f"{READ} {WRITE}", "secrets", "")]
 
 
 def _rbac(kind: str, name: str, namespace: str = "", **fields: object) -> Json:
@@ -92,6 +100,12 @@ def _aggregated(name: str, rules: list[Json], into: str) -> Json:
     return role
 
 
+def secrets_reader_binding(own_namespace: str, namespace: str) -> Json:
+    reference = {"apiGroup": RBAC, "kind": "ClusterRole", "name": SECRETS_READER_ROLE}
+    operator = {"kind": "ServiceAccount", "name": OPERATOR_ACCOUNT, "namespace": own_namespace}
+    return _rbac("RoleBinding", SECRETS_READER_ROLE, namespace, roleRef=reference, subjects=[operator])
+
+
 def rights(namespace: str, with_hosts: bool = False) -> list[Json]:
     """Only `up` owns the hosts' namespace. Elsewhere, whoever made one of that name would become an agent."""
     operator, agent = ({"name": name, "namespace": namespace} for name in (OPERATOR_ACCOUNT, AGENT_ACCOUNT))
@@ -104,7 +118,10 @@ def rights(namespace: str, with_hosts: bool = False) -> list[Json]:
         *_granted(OPERATOR_ACCOUNT, _OPERATOR_AT_HOME + _BOTH_AT_HOME, operators, namespace),
         *_granted(AGENT_ACCOUNT, _AGENT + _BOTH, agents),
         *_granted(AGENT_ACCOUNT, _AGENT_AT_HOME + _BOTH_AT_HOME, agents, namespace),
-        _rbac("Role", SECRETS_ROLE, rules=[_may("get", "secrets", "")]),
+        # Whoever binds a role must have its rights, and a namespace's admin may opt in.
+        _aggregated(SECRETS_ROLE, _ASK_FOR_SECRETS, "admin"),
+        _rbac("Role", SECRETS_READER_ROLE, rules=[_may("get", "secrets", "")]),
+        _rbac("Role", USER_ROLE, rules=_USER),
         _aggregated(VIEWER_ROLE, _VIEWER, "view edit admin"),
         _aggregated("yarn-view", _VIEW, "view edit admin"),
         _aggregated("yarn-edit", _EDIT, "edit admin"),

@@ -25,9 +25,10 @@ from yarn_operator.api.node import YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.pods import POD_KINDS, DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
 from yarn_operator.api.queue import YarnQueue
-from yarn_operator.api.ticket import YarnTicket
+from yarn_operator.api.ticket import TICKET_SECONDS, Action, YarnTicket
 from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller import metrics
+from yarn_operator.controller.job_secrets import SecretsService
 from yarn_operator.controller.liveness import Liveness
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.plan import changes_the_rules, make_plan, make_quick_plan
@@ -42,7 +43,7 @@ from yarn_operator.kube.probes import probe_routes
 from yarn_operator.kube.watch import at_start, run_watching, until_ready
 from yarn_operator.scheduling.follower import Follower
 from yarn_operator.support.addresses import with_port
-from yarn_operator.support.serving import serving
+from yarn_operator.support.serving import metrics_address, serving
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -77,13 +78,19 @@ class Controller:
         self._allocations: Cache[DeviceAllocation] = self._caches[DeviceAllocation]
         self._nodes: Cache[YarnNode] = self._caches[YarnNode]
         self._writer = Writer(api, election, self._caches, self._plan_again_in)
+        self._secrets = SecretsService(api, namespace, self._caches[YarnTicket])
         self._follower: Follower | None = None
         self._unfollowed: dict[str, None] = {}  # the UIDs of allocations that have changed, in order
         self._rules_changed = True
         self._full_pass_due = self._rested_at = 0.0
 
     def _note(self, before: Resource | None, after: Resource | None) -> None:
-        if isinstance(changed := after or before, DeviceAllocation) and self._leading_since:
+        changed = after or before
+        if isinstance(changed, YarnTicket) and changed.spec.action is Action.SECRETS:
+            self._secrets.asked.set()
+            self._plan_again_in(TICKET_SECONDS)  # in case its agent does not delete it
+            return
+        if isinstance(changed, DeviceAllocation) and self._leading_since:
             self._unfollowed[changed.uid] = None
         self._rules_changed |= changes_the_rules(before, after)
         self._plan_again_in(0)
@@ -95,6 +102,7 @@ class Controller:
     async def run(self, address: str, port: int | None) -> None:
         caches = list(self._caches.values())
         routes = [*probe_routes(caches, self._metrics), web.get("/agents", self._agents)]
+        address = metrics_address(address, port)
         async with serving(routes, address, port) as port:
             log.info("Serving metrics on %s", with_port(address, port))
             await until_ready(self._api)
@@ -110,7 +118,8 @@ class Controller:
     async def _agents(self, _: web.Request) -> web.Response:
         """For Prometheus' http_sd_configs."""
         endpoints = (node.status.endpoint for node in self._nodes)
-        return web.json_response([{"targets": [with_port(it.address, it.metrics_port)]} for it in endpoints if it])
+        targets = [with_port(each.address, each.metrics_port) for each in endpoints if each and each.metrics_port]
+        return web.json_response([{"targets": [each]} for each in targets])
 
     async def _lead(self) -> None:
         await at_start(self._election.win)
@@ -125,6 +134,7 @@ class Controller:
                 group.create_task(self._keep_identity())
                 group.create_task(self._keep_reading_leases())
                 group.create_task(self._writer.keep_informing())
+                group.create_task(self._secrets.run())
                 while True:
                     await self._pass()
         finally:

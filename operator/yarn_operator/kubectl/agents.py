@@ -45,14 +45,14 @@ def _cause(error: Exception) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(getattr(error, "strerror", None) or error)
 
 
-async def devices_at(endpoint: Json | None) -> list[Json] | None:
+async def devices_at(endpoint: Json | None, secret: str) -> list[Json] | None:
     """None if the agent does not answer."""
     if not endpoint:
         return None
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(DEVICES_SECONDS), raise_for_status=True) as session:
         try:
-            url = f"https://{_address(endpoint)}/v1/devices"
-            async with session.get(url, ssl=_pin(endpoint), allow_redirects=False) as answer:
+            url, headers = f"https://{_address(endpoint)}/v1/devices", {"Authorization": f"Bearer {secret}"}
+            async with session.get(url, headers=headers, ssl=_pin(endpoint), allow_redirects=False) as answer:
                 return list((await answer.json())["devices"])
         except (*_FAILURES, KeyError):
             return None

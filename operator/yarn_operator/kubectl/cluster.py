@@ -100,6 +100,15 @@ class Cluster:
         except KubectlError:  # there is no context; the next request says whether that matters
             return "default"
 
+    @cached_property
+    def user(self) -> Json:
+        """Who the API server takes us for."""
+        body = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+        found: Json = self.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", body)["status"]["userInfo"]
+        # A credential plugin may get another token for each run of kubectl.
+        found.get("extra", {}).pop("authentication.kubernetes.io/credential-id", None)
+        return found
+
     def connection(self) -> Json:
         """The kubeconfig's entry for the cluster: its server and authority, and no credential."""
         return self._json("config", "view", "--minify", "--flatten", "-o=jsonpath={.clusters[0].cluster}")

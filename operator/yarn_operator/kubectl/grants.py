@@ -2,7 +2,7 @@
 
 import re
 
-from yarn_operator.kubectl.cluster import Cluster, manifest
+from yarn_operator.kubectl.cluster import Cluster, manifest, path
 from yarn_operator.kubectl.output import Json, say
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
@@ -24,6 +24,9 @@ def bind(cluster: Cluster, name: str, role: str, subjects: list[Json], metadata:
     """The role is KIND/NAME. With no namespace in the metadata, the binding is cluster-wide."""
     kind = "RoleBinding" if "namespace" in metadata else "ClusterRoleBinding"
     reference = dict(zip(("apiGroup", "kind", "name"), (RBAC_GROUP, *role.split("/")), strict=True))
+    place = path(f"{kind.lower()}s", metadata.get("namespace", ""), name, RBAC)
+    if (present := cluster.find(place)) and present["roleRef"] != reference:
+        cluster.delete(place)  # a binding's role cannot be changed
     cluster.apply(manifest(kind, name, RBAC, **metadata) | {"roleRef": reference, "subjects": subjects})
 
 

@@ -11,11 +11,13 @@ import typer
 from yarn_operator.kubectl.cluster import GROUP, Cluster, manifest, path
 from yarn_operator.kubectl.grants import RBAC, bind, owned_by, warn_of_loopback
 from yarn_operator.kubectl.output import Json, say
+from yarn_operator.kubectl.queue_members import admit, dismiss
 from yarn_operator.support.errors import UserError
 from yarn_operator.support.text import plain
 
 TOKEN_SECONDS = 10 * 365 * 86400
 MAX_ID = 2**31 - 1
+MAX_SECRETS = 100  # each can take 1 MiB of etcd
 
 
 def _check_name(name: str) -> None:
@@ -36,16 +38,19 @@ def host_account(name: str, uid: int | None) -> dict[str, str]:
     groups = sorted(set(os.getgrouplist(name, account.pw_gid)) - {0, account.pw_gid})
     return {
         "run-as-user": str(account.pw_uid),
-        "run-as-group": str(account.pw_gid or account.pw_uid),
+        "run-as-group": str(account.pw_gid or ""),
         "supplemental-groups": ",".join(map(str, groups)),
         "home": account.pw_dir,
     }
 
 
-def _write_namespace(cluster: Cluster, name: str, uid: int | None, given: Json) -> Json:
+def _annotations(namespace: Json) -> Json:
+    return dict(namespace["metadata"].get("annotations", {}))
+
+
+def _write_namespace(cluster: Cluster, name: str, namespace: Json | None, uid: int | None, given: Json) -> Json:
     """A setting that is left out stays as it is, and an empty one is removed."""
-    namespace = cluster.find(path("namespaces", name=name, api="v1"))
-    present = namespace["metadata"].get("annotations", {}) if namespace else {}
+    present = _annotations(namespace) if namespace else {}
     defaults = {} if f"{GROUP}/run-as-user" in present else host_account(name, uid)
     settings = {key: value for key, value in defaults.items() if f"{GROUP}/{key}" not in present}
     settings |= {key: str(value) for key, value in (given | {"run-as-user": uid}).items() if value is not None}
@@ -65,34 +70,26 @@ def _warn_of_shared_uid(cluster: Cluster, namespace: Json) -> None:
             say(f"Warning: {other['name']} has the same uid, so each can change the other's files.")
 
 
-def _admit_to_queue(cluster: Cluster, user: str, name: str) -> None:
-    queues = {each["metadata"]["name"]: each for each in cluster.items(path("yarnqueues"))}
-    if name not in queues and name != "default":  # made with a list, that one would shut everyone else out
-        cluster.create(path("yarnqueues"), manifest("YarnQueue", name) | {"spec": {"namespaces": [user]}})
-        print(f"yarnqueue/{name} created, with no guarantee")
-    while queue := queues.pop(name, None):  # each queue above it must let the user in too
-        spec = queue.get("spec", {})
-        if (listed := spec.get("namespaces")) and user not in listed:
-            cluster.patch(f"yarnqueues.{GROUP}", name, [{"op": "add", "path": "/spec/namespaces/-", "value": user}])
-            print(f"yarnqueue/{name} now lists {user}")
-        name = spec.get("parent", "")
-
-
 def _grant(cluster: Cluster, namespace: Json, secrets: bool | None) -> None:
-    from yarn_operator.api.rights import AGENT_ACCOUNT, SECRETS_ROLE, VIEWER_ROLE
+    from yarn_operator.api.names import SECRETS_ROLE
+    from yarn_operator.api.rights import AGENT_ACCOUNT, SECRETS_READER_ROLE, USER_ROLE, VIEWER_ROLE
 
     name = namespace["metadata"]["name"]
     account = cluster.apply(manifest("ServiceAccount", name, "v1", namespace=name))
     if "deletionTimestamp" in account["metadata"]:
         raise UserError(f"the account of {name} is half deleted: run `kubectl yarn revoke-user {name}` first")
     person = [{"kind": "ServiceAccount", "namespace": name, "name": name}]
-    bind(cluster, "yarn-user", "ClusterRole/edit", person, {"namespace": name})
+    bind(cluster, USER_ROLE, f"ClusterRole/{USER_ROLE}", person, {"namespace": name})
+    if not cluster.find(path("resourcequotas", name, USER_ROLE, "v1")):  # an admin may have changed it
+        quota = manifest("ResourceQuota", USER_ROLE, "v1") | {"spec": {"hard": {"secrets": MAX_SECRETS}}}
+        cluster.create(path("resourcequotas", name, api="v1"), quota)
     bind(cluster, f"yarn-user-{name}", f"ClusterRole/{VIEWER_ROLE}", person, owned_by(namespace))
     if secrets:
         agents = cluster.get(path("clusterrolebindings", name=AGENT_ACCOUNT, api=RBAC))["subjects"]
         bind(cluster, SECRETS_ROLE, f"ClusterRole/{SECRETS_ROLE}", agents, {"namespace": name})
     elif secrets is False:
-        cluster.delete(path("rolebindings", name, SECRETS_ROLE, RBAC))
+        for binding in (SECRETS_ROLE, SECRETS_READER_ROLE):
+            cluster.delete(path("rolebindings", name, binding, RBAC))
 
 
 def _write_kubeconfig(cluster: Cluster, name: str, file: Path) -> None:
@@ -124,12 +121,12 @@ def add_user(
     groups: Annotated[str | None, typer.Option(metavar="N,...", help="Further gids.")] = None,
     queue: Annotated[str | None, typer.Option("--queue", metavar="QUEUE", help="Made if it is missing.")] = None,
     home: Annotated[str | None, typer.Option(metavar="PATH", help="Their home folder on the nodes.")] = None,
-    secrets: Annotated[bool | None, typer.Option(help="Let agents read the Secrets that they name.")] = None,
+    secrets: Annotated[bool | None, typer.Option(help="Let their jobs use their Secrets.")] = None,
     kubeconfig_out: Annotated[Path | None, typer.Option(metavar="FILE", help="If not NAME.kubeconfig.")] = None,
 ) -> None:
     """Add or update a person, and write their kubeconfig. Ids and home default to their account on this host."""
     from yarn_operator.api.names import NODE_NAME
-    from yarn_operator.api.rights import VIEWER_ROLE
+    from yarn_operator.api.rights import USER_ROLE
 
     cluster: Cluster = context.obj
     _check_name(name)
@@ -144,16 +141,20 @@ def add_user(
         raise UserError(f"there is no folder {file.parent} to write the kubeconfig in")
     if file.exists() and not (file.is_file() and f" {name}@yarn\n".encode() in file.read_bytes()):
         raise UserError(f"{file} is not an earlier kubeconfig of {name}, so it stays: give another --kubeconfig-out")
-    if not cluster.find(path("clusterroles", name=VIEWER_ROLE, api=RBAC)):
-        raise UserError(f"this cluster has no ClusterRole {VIEWER_ROLE}: is yarn-operator installed on it?")
+    if not cluster.find(path("clusterroles", name=USER_ROLE, api=RBAC)):
+        raise UserError(f"this cluster has no ClusterRole {USER_ROLE}: is this release of yarn-operator on it?")
 
     given = {"run-as-group": gid, "supplemental-groups": groups, "default-queue": queue, "home": home}
-    namespace = _write_namespace(cluster, name, uid, given)
+    present = cluster.find(path("namespaces", name=name, api="v1"))
+    # First, as only the annotation says which queue they leave.
+    if present and queue is not None and (old := _annotations(present).get(f"{GROUP}/default-queue")):
+        dismiss(cluster, name, old, queue)
+    namespace = _write_namespace(cluster, name, present, uid, given)
     settings = [each for each in namespace["metadata"]["annotations"].items() if each[0].startswith(f"{GROUP}/")]
     print(plain(f"namespace/{name}: " + " ".join(f"{key.partition('/')[2]}={value}" for key, value in settings)))
     _warn_of_shared_uid(cluster, namespace)
     if queue:
-        _admit_to_queue(cluster, name, queue)
+        admit(cluster, name, queue)
     _grant(cluster, namespace, secrets)
     _write_kubeconfig(cluster, name, file)
 

@@ -2,29 +2,46 @@
 
 import hashlib
 import secrets
+import time
 from dataclasses import dataclass
 
 from yarn_operator.kubectl.cluster import Cluster, KubectlError, manifest, path
 from yarn_operator.kubectl.output import Json
 from yarn_operator.support.errors import UserError
 
+RENEW_SECONDS = 45
+
 
 def ticket_name(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def create_ticket(cluster: Cluster, spec: Json, dry_run: bool = False) -> str:
+def create_ticket(cluster: Cluster, spec: Json, dry_run: bool = False, namespace: str | None = None) -> str:
     """Returns its secret, of which the API server sees only the hash."""
     secret = secrets.token_hex(32)
-    tickets = path("yarntickets", cluster.namespace) + ("?dryRun=All" if dry_run else "")
+    tickets = path("yarntickets", namespace or cluster.namespace) + ("?dryRun=All" if dry_run else "")
     try:
         cluster.create(tickets, manifest("YarnTicket", ticket_name(secret)) | {"spec": spec})
     except KubectlError as error:
         if error.reason not in ("Forbidden", "Invalid"):
             raise
         why = str(error).rpartition("denied request: ")[2].rpartition("is forbidden: ")[2]
-        raise UserError(f"{spec['action']} on {cluster.namespace}/{spec['allocation']} is forbidden: {why}") from None
+        subject = f" on {cluster.namespace}/{spec['allocation']}" if "allocation" in spec else ""
+        raise UserError(f"{spec['action']}{subject} is forbidden: {why}") from None
     return secret
+
+
+class DevicesTicket:
+    """The one ticket that `top` shows to every agent. It is made anew well before it expires."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._secret, self._renew_at = cluster, "", 0.0
+
+    def secret(self) -> str:
+        if time.time() >= self._renew_at:  # the monotonic clock stands still while a laptop sleeps
+            self._renew_at = time.time() + RENEW_SECONDS
+            self._secret = create_ticket(self._cluster, {"action": "Devices"}, namespace="default")
+        return self._secret
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,7 @@ class Target:
     def request(self, op: str, fields: Json, dry_run: bool = False) -> Json:
         """The first frame of one stream, with a fresh ticket."""
         action = {"logs": "Logs", "exec": "Exec", "attach": "Exec", "forward": "PortForward"}[op]
-        spec = {"allocation": self.allocation, "action": action, "node": self.node}
+        spec = {"allocation": self.allocation, "action": action, "node": self.node, "user": self.cluster.user}
         secret = create_ticket(self.cluster, spec, dry_run)
         return {"namespace": self.cluster.namespace, "secret": secret, "op": op, **fields}
 

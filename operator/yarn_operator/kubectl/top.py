@@ -10,6 +10,7 @@ from yarn_operator.kubectl.amounts import load
 from yarn_operator.kubectl.cluster import Cluster, path
 from yarn_operator.kubectl.options import Output
 from yarn_operator.kubectl.output import Json, node_state, print_list
+from yarn_operator.kubectl.tickets import DevicesTicket
 
 REFRESH_SECONDS = 2
 
@@ -30,16 +31,17 @@ def _node(node: Json, devices: list[Json] | None) -> Json:
     }
 
 
-def survey(cluster: Cluster) -> list[Json]:
+def survey(cluster: Cluster, ticket: DevicesTicket) -> list[Json]:
     import asyncio
 
     from yarn_operator.kubectl.agents import devices_at
 
-    async def ask_all(nodes: list[Json]) -> list[Json]:
-        answers = await asyncio.gather(*(devices_at(each.get("status", {}).get("endpoint")) for each in nodes))
+    async def ask_all(nodes: list[Json], secret: str) -> list[Json]:
+        endpoints = (each.get("status", {}).get("endpoint") for each in nodes)
+        answers = await asyncio.gather(*(devices_at(each, secret) for each in endpoints))
         return list(map(_node, nodes, answers))
 
-    return asyncio.run(ask_all(cluster.items(path("yarnnodes"))))
+    return asyncio.run(ask_all(cluster.items(path("yarnnodes")), ticket.secret()))
 
 
 def _row(node: Json, device: Json) -> Json:
@@ -64,7 +66,8 @@ def top(
     output: Output = None,
 ) -> None:
     """Show a live map of devices, their holders and their load."""
-    nodes = survey(context.obj)
+    ticket = DevicesTicket(context.obj)
+    nodes = survey(context.obj, ticket)
     if output or not sys.stdout.isatty():
         rows = [_row(node, device) for node in nodes for device in node["devices"] or [{}]]
         print_list(nodes, rows, output, wide=("NODE-STATE",))
@@ -82,4 +85,4 @@ def top(
         while True:
             live.update(device_map(nodes, console.width), refresh=True)
             time.sleep(REFRESH_SECONDS)
-            nodes = survey(context.obj)
+            nodes = survey(context.obj, ticket)

@@ -6,7 +6,13 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.errors import UserError
+
+
+def metrics_address(address: str, port: int | None) -> str:
+    """Metrics name people and jobs, and need no credential. They go beyond loopback only on a port that was named."""
+    return address if port else LOOPBACK
 
 
 @asynccontextmanager

@@ -18,15 +18,17 @@ from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable
 from yarn_operator.agent.server.readings import as_metrics, read_devices
 from yarn_operator.agent.server.streams import Session, StreamRefused, StreamRequest
+from yarn_operator.agent.server.tickets import Tickets
 from yarn_operator.api.allocation import DeviceAllocation
-from yarn_operator.api.base import Json, now
+from yarn_operator.api.base import Json
 from yarn_operator.api.node import Endpoint
-from yarn_operator.api.ticket import Action, YarnTicket, ticket_name
+from yarn_operator.api.ticket import Action
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import NOT_FOUND, ApiError
+from yarn_operator.kube.client import ApiError
 from yarn_operator.kube.probes import probe_routes
+from yarn_operator.support.addresses import with_port
 from yarn_operator.support.certificates import Authority
-from yarn_operator.support.serving import serving
+from yarn_operator.support.serving import metrics_address, serving
 
 log = logging.getLogger(__name__)
 
@@ -34,33 +36,13 @@ ACTIONS = {"logs": Action.LOGS, "exec": Action.EXEC, "attach": Action.EXEC, "for
 FIRST_FRAME_SECONDS = 10
 MAX_FRAME_BYTES = 2**20
 MAX_STREAMS_PER_USER = 128
-MAX_TICKET_SECONDS = 600  # the operator deletes them much sooner; this holds while it is down, and allows for clocks
 
 
 class Server:
     def __init__(self, node: NodeContext) -> None:
         self._node = node
         self._open: Counter[str] = Counter()
-        # Anyone can make us look a ticket up, and that must not crowd out the agent's own requests.
-        self._lookups = asyncio.Semaphore(4)
-
-    async def _redeem(self, request: StreamRequest) -> DeviceAllocation:
-        api, path = self._node.api, YarnTicket.path(request.namespace, ticket_name(request.secret))
-        invalid = StreamRefused("the ticket is unknown, used, or for something else: run the command again")
-        async with self._lookups:
-            found = await api.find(path)
-        ticket = YarnTicket.model_validate(found) if found else None
-        if not ticket or (ticket.spec.action, ticket.spec.node) != (ACTIONS[request.op], self._node.node_name):
-            raise invalid
-        try:
-            await api.request("DELETE", path)  # of two who show one ticket, only one can delete it
-        except ApiError as error:
-            raise invalid if error.status == NOT_FOUND else error from None
-        if (now() - ticket.metadata.creation_timestamp).total_seconds() > MAX_TICKET_SECONDS:
-            raise StreamRefused(f"the ticket has expired, or the clock of {self._node.node_name} is wrong")
-        if not (found := await api.find(DeviceAllocation.path(request.namespace, ticket.spec.allocation))):
-            raise StreamRefused(f"{ticket.spec.allocation} has been deleted")
-        return DeviceAllocation.model_validate(found)
+        self._tickets = Tickets(node.api, node.node_name)
 
     async def _serve(self, socket: web.WebSocketResponse) -> Json:
         try:
@@ -69,15 +51,27 @@ class Server:
             raise StreamRefused(
                 "this agent does not understand the request: use a kubectl-yarn of its release"
             ) from None
-        allocation = await self._redeem(request)
+        ticket = await self._tickets.redeem(request.namespace, request.secret, ACTIONS[request.op])
+        name = ticket.spec.allocation or ""
+        if not (found := await self._node.api.find(DeviceAllocation.path(request.namespace, name))):
+            raise StreamRefused(f"{name} has been deleted")
+        allocation = DeviceAllocation.model_validate(found)
         if self._open[request.namespace] >= MAX_STREAMS_PER_USER:
             raise StreamRefused(f"{request.namespace} has {MAX_STREAMS_PER_USER} streams open on this node: close some")
         log.info("%s/%s: opening a stream for %s", request.namespace, allocation.name, request.op)
         self._open[request.namespace] += 1
+        session = asyncio.create_task(Session(self._node, socket, request, allocation).run())
+        tasks = session, asyncio.create_task(self._tickets.until_revoked(ticket))
         try:
-            return await Session(self._node, socket, request, allocation).run()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not session.done():
+                raise StreamRefused(f"your access to {name} has been revoked")
+            return session.result()
         finally:
             self._open[request.namespace] -= 1
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _stream(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES, compress=False)
@@ -90,7 +84,13 @@ class Server:
             await socket.send_json(last)
         return socket
 
-    async def _devices(self, _: web.Request) -> web.Response:
+    async def _devices(self, request: web.Request) -> web.Response:
+        try:
+            await self._tickets.check_for_devices(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        except StreamRefused as error:
+            raise web.HTTPForbidden(text=str(error)) from None
+        except ApiError:
+            raise web.HTTPServiceUnavailable(text="this agent cannot reach the API server") from None
         return web.json_response({"devices": [each.model_dump() for each in await read_devices(self._node)]})
 
     async def _metrics(self) -> Iterable[Metric]:
@@ -107,9 +107,12 @@ class Server:
             tls.load_cert_chain(*pair)
             fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pair.certificate.read_text())).hexdigest()
         routes = [web.get("/v1/stream", self._stream), web.get("/v1/devices", self._devices)]
+        for_metrics = metrics_address(address, metrics_port)
         async with (
             serving(routes, address, port, tls) as port,
-            serving(probe_routes(caches, self._metrics), address, metrics_port) as metrics_port,
+            serving(probe_routes(caches, self._metrics), for_metrics, metrics_port) as metrics_port,
         ):
-            log.info("Listening on %s: port %s for kubectl yarn, and %s for metrics", address, port, metrics_port)
-            yield Endpoint(address=self._node.host_ip, port=port, fingerprint=fingerprint, metrics_port=metrics_port)
+            places = with_port(address, port), with_port(for_metrics, metrics_port)
+            log.info("Listening on %s for kubectl yarn, and on %s for metrics", *places)
+            reachable = metrics_port if for_metrics == address else None
+            yield Endpoint(address=self._node.host_ip, port=port, fingerprint=fingerprint, metrics_port=reachable)
