@@ -320,7 +320,7 @@ spec:
                         && b.protocol == a.protocol))
                   hostNetwork:
                     default: false
-                    description: Use the node's network, if its agent has allowHostNetwork.
+                    description: Use the node's network, if its agent's allowHostNetwork lets this job.
                     type: boolean
                   stdin:
                     default: false

@@ -333,7 +333,7 @@ spec:
                                 a.hostPort && b.protocol == a.protocol))
                           hostNetwork:
                             default: false
-                            description: Use the node's network, if its agent has allowHostNetwork.
+                            description: Use the node's network, if its agent's allowHostNetwork lets this job.
                             type: boolean
                           stdin:
                             default: false

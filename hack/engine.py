@@ -101,6 +101,10 @@ def private_engine(flags: Sequence[str] = ()) -> Iterator[dict[str, str]]:
                 time.sleep(0.2)
             yield env
         finally:
+            if daemon.poll() is None:  # the bridges of its networks would outlive it
+                listed = subprocess.run(["docker", "ps", "--all", "--quiet"], env=env, capture_output=True, text=True)
+                for words in (["rm", "--force", *listed.stdout.split()], ["network", "prune", "--force"]):
+                    subprocess.run(["docker", *words], env=env, capture_output=True)
             daemon.terminate()
             daemon.wait()
             for line in reversed(Path("/proc/mounts").read_text().splitlines()):

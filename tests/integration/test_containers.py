@@ -37,7 +37,9 @@ def test_the_container_gets_its_settings_and_limits(lab):
     assert "size=131072k" in shell_in(status, "grep /dev/shm /proc/mounts")
     limits = "cd /sys/fs/cgroup; cat cpu/cpu.cfs_quota_us cpu.max memory/memory.limit_in_bytes memory.max 2>/dev/null"
     assert {"150000", str(64 * 2**20)} <= set(shell_in(status, limits).split())
-    assert f":{port}" in docker("port", status["containerID"], "8888/tcp")
+    (network,) = inspect(status["containerID"])["NetworkSettings"]["Networks"].values()
+    published = docker("port", status["containerID"], "8888/tcp").split()
+    assert sorted(published) == [f"127.0.0.1:{port}", f"{network['Gateway']}:{port}"]
     assert status["ports"] == [{"containerPort": 8888, "hostPort": port, "protocol": "TCP"}]
 
     lab.submit("same-port", {"cpu": 1}, container={"ports": container["ports"]})

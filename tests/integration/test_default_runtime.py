@@ -10,7 +10,9 @@ import pytest
 
 from tests.integration.lab import GPU, Lab, alive, device_ids, until
 from tests.support import gpus, require
+from yarn_operator.agent.admission.ids import namespace_uid
 from yarn_operator.agent.runtimes.process.runtime import why_unavailable
+from yarn_operator.api.base import Metadata
 
 BOTH = ["docker", "default"]
 
@@ -64,7 +66,7 @@ def test_a_process_opens_its_own_gpu_and_no_other(lab, real_device_numbers):
     assert [line.split() for line in output(status).splitlines()] == [
         ["Operation", "not", "permitted"],
         ["No", "such", "device", "or", "address"],
-        ["65534"],
+        [str(namespace_uid(Metadata(**lab.request("GET", f"/api/v1/namespaces/{lab.namespace}")["metadata"])))],
         ["0"],
         ["CapBnd:", "0" * 16],
         ["NoNewPrivs:", "1"],

@@ -1,5 +1,6 @@
 """Image pulls, from a registry that the test serves on loopback."""
 
+import asyncio
 import base64
 import gzip
 import hashlib
@@ -7,15 +8,20 @@ import io
 import json
 import os
 import platform
+import shutil
 import tarfile
 import threading
+import uuid
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from image import host_files
-from tests.integration.lab import docker, until
+from image import IMAGE, host_files
+from tests.integration.lab import docker, inspect, until
 from tests.support import gpus, write_script
+from yarn_operator.agent.runtimes.docker.client import connect_docker
+from yarn_operator.agent.runtimes.docker.private_images import REPOSITORY, PrivateImages
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 
@@ -95,7 +101,8 @@ def registry():
         gate.set()
         server.shutdown()
     if docker("images", "--quiet", server.name):
-        docker("rmi", "--force", server.name)
+        ours = [tag for tag in inspect(server.name)["RepoTags"] if tag.startswith(REPOSITORY)]
+        docker("rmi", "--force", *ours, server.name)
 
 
 def test_a_pull_shows_its_progress_and_holds_up_nobody(registry, lab):
@@ -168,3 +175,68 @@ def test_the_nodes_own_logins_serve_once_the_admin_allows_it(registry, lab):
         stored.write_text(json.dumps(content))
         lab.submit(name, script="true", container={"image": registry.name, "imagePullPolicy": "Always"})
         lab.wait(name, reason=reason)
+
+
+def test_a_colleagues_private_image_needs_a_login_of_ones_own(registry, lab):
+    def with_login(password):
+        server = f"--docker-server={registry.name.partition('/')[0]}"
+        login = [server, "--docker-username=me", f"--docker-password={password}"]
+        lab.kubectl("create", "secret", "docker-registry", password, *login)
+        return {"imagePullSecrets": [{"name": password}]}
+
+    def ending(image=registry.name, **container):
+        lab.submit(name := uuid.uuid4().hex, script="true", container={"image": image, **container})
+        until(lambda: lab.status(name).get("phase") in ("Succeeded", "Failed"))
+        return lab.status(name)["reason"], "a login of your own" in lab.status(name)["message"]
+
+    ran, refused = ("Completed", False), ("ImagePullFailed", True)
+    registry.gate.set()
+    registry.login = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+    agent, owner = lab.up(gpus(1)), lab.namespace
+    lab.let_agents_read_secrets()
+    assert ending(**with_login("hunter2")) == ran
+    image = inspect(registry.name)
+
+    agent.stop()
+    shutil.rmtree(lab.folder / "n1/pulls")
+    agent.start()
+    lab.new_namespace()
+    lab.let_agents_read_secrets()
+    assert [ending(name) for name in (registry.name, *image["RepoDigests"])] == [refused] * 2
+    for name in (image["Id"], image["Id"][7:19], *image["RepoTags"]):
+        assert ending(name, imagePullPolicy="Never") == refused
+    (by_digest,), wrong = image["RepoDigests"], with_login("wrong")
+    assert ending(by_digest.replace("/job@", "/other@"))[0] == "ImagePullFailed"
+    assert [ending(name, **wrong) for name in (registry.name, by_digest)] == [refused] * 2
+    assert ending(by_digest, **with_login("hunter2")) == ran
+
+    lab.new_namespace()
+    registry.login = None  # the image has become public
+    assert ending() == ran
+    registry.trouble, lab.namespace = 503, owner
+    assert ending() == ran
+    lab.new_namespace()
+    assert ending() == ran
+
+    docker("rm", *lab.containers("--all"))
+    docker("rmi", registry.name)
+    until(lambda: image["Id"] not in docker("images", "--quiet", "--no-trunc"))  # our tags do not keep it
+
+
+def test_a_pull_that_was_cut_short_leaves_its_image_private_and_a_shared_one_shared(registry, tmp_path):
+    async def may_run_after(pull):
+        async with connect_docker() as client:
+            with suppress(ConnectionError):
+                async with PrivateImages(client, tmp_path).pulling_for(registry.name, "owner"):
+                    pull()
+            restarted = PrivateImages(client, tmp_path)
+            return await restarted.may_run(await restarted.find(registry.name), "colleague")
+
+    def pull_and_die():
+        docker("pull", registry.name)
+        raise ConnectionError
+
+    registry.gate.set()
+    docker("tag", IMAGE, registry.name)  # as an admin would have put it there
+    assert asyncio.run(may_run_after(lambda: None))
+    assert not asyncio.run(may_run_after(pull_and_die))

@@ -38,6 +38,8 @@ int main(int count, char **words) {
     return 0;
 }
 """
+S6 = """echo pid $$
+[ -z "$1" ] || { trap 'echo told; exit 0' TERM; echo training; while sleep 0.1; do true; done; }"""
 both = pytest.mark.parametrize("runtime", ["docker", "default"])
 
 
@@ -83,7 +85,7 @@ def node(cluster_folder, programs):
     (folder / "data/closed").mkdir(mode=0o700, parents=True)
     lab.image = f"yarn-operator-test:{uuid.uuid4().hex[:8]}"
     files = host_files([*PROGRAMS, "setpriv"]) | {"/bin/trainer": folder / "trainer", "/workspace": folder / "data"}
-    files |= {"/init": write_script(folder / "init", "echo pid $$"), "/bin/tini": Path(shutil.which("docker-init"))}
+    files |= {"/init": write_script(folder / "init", S6), "/bin/tini": Path(shutil.which("docker-init"))}
     build(lab.image, files, ["WORKDIR /workspace", "ENV OMP_NUM_THREADS=7", 'CMD ["bash", "-c", "pwd"]'])
     try:
         lab.its_agent = lab.up(gpus(2), allowedRuntimes=["docker", "default"], allowedMounts=[str(folder / "data")])
@@ -241,6 +243,17 @@ def test_a_job_that_docker_stops_is_requeued_though_it_exits_with_0(lab):
     lab.wait("job", "Running", attempt=2)
     until(lambda: "Interrupted" in lab.events("job"))
     assert lab.log("job", "--previous") == "training\nsaved\n"
+
+
+def test_a_job_that_is_pid_1_is_requeued_too_when_docker_stops_it(lab):
+    first = lab.training("docker", "", command=["/init", "serve"], terminationGracePeriodSeconds=300)
+    lab.its_agent.stop()
+    docker("stop", first["containerID"])
+    assert docker("wait", first["containerID"]) == "0"
+    lab.its_agent.start()
+    lab.wait("job", "Running", attempt=2)
+    until(lambda: "Interrupted" in lab.events("job"))
+    assert lab.log("job", "--previous") == "pid 1\ntraining\ntold\n"
 
 
 @both

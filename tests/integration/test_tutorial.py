@@ -164,6 +164,9 @@ def test_people_see_the_cluster_and_nothing_of_each_others(tutorial):
     theirs = ("logs private", "exec private -- id", "port-forward private :80", "why private", "apps")
     admins = ("cordon gpu-1", "add-host gpu-7", "add-user user1 --uid 7 --kubeconfig-out stolen")
     tutorial.refuses("forbidden", [f"# user1\nkubectl yarn -n user2 {line}" for line in theirs + admins])
+    tutorial.lab.namespace = "user1"
+    tutorial.lab.submit("lone", script="true", container={"image": tutorial.image, "hostNetwork": True})
+    assert "for gangs alone" in tutorial.lab.wait("lone", "Failed", reason="NetworkNotAllowed")["message"]
 
 
 def test_an_invitation_works_once_in_time_and_only_if_it_is_the_newest(tutorial):

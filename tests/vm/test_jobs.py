@@ -61,3 +61,10 @@ def test_a_host_process_sees_what_the_host_mounts_later(host):
     host.run(f"touch {host.work}/mounted")
     host.wait("job", "Succeeded")
     assert host.read("seen").split() == ["below", "top"]
+
+
+@both_runtimes
+def test_a_job_does_not_inherit_the_protection_of_the_agent_or_docker(host, runtime):
+    for name, resources, score in [("named", {GPU: 1, "memory": "64Mi"}, "0"), ("unnamed", {GPU: 1}, "1000")]:
+        host.submit(name, runtime, "cat /proc/self/oom_score_adj >$NAME", resources)
+        assert host.read(name) == score

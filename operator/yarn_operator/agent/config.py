@@ -1,10 +1,11 @@
 """The agent's config file."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator
 
 from yarn_operator.agent.node.attributes import parse_config_string
 from yarn_operator.api.names import check_attributes
@@ -45,6 +46,13 @@ def _log_size(size: int | str) -> int | str:
     return size
 
 
+def _host_network(written: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(written)
+    except ValidationError:
+        raise ValueError(f"write true, false or gangs, not {written!r}") from None
+
+
 PortRanges = list[Annotated[tuple[int, int], BeforeValidator(_port_range)]]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Attributes = Annotated[dict[str, str], BeforeValidator(_attributes), AfterValidator(check_attributes)]
@@ -80,7 +88,8 @@ class AgentConfig(Settings):
     gang_ports: PortRanges = Field(default=[(29600, 29699)], max_length=16)
     max_log_size: Annotated[Quantity, AfterValidator(_log_size)] = "64Mi"
     registry_logins: AbsolutePath | None = None
-    allow_host_network: bool = False
+    allow_host_network: Annotated[bool | Literal["gangs"], WrapValidator(_host_network)] = False
+    max_processes: int | None = Field(default=None, ge=16, le=2**22)
     attributes: Attributes = {}
     attribute_script: Annotated[Script, _or_just("path")] | None = None
     health_script: Annotated[HealthScript, _or_just("path")] | None = None

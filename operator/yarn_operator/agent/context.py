@@ -2,6 +2,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from yarn_operator.agent.admission.ids import HostUids
 from yarn_operator.agent.archive.logs import LogArchive
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.devices.allocator import Allocator
@@ -39,6 +40,8 @@ class NodeContext:
     files: HostFiles
     capacity: Callable[[], Amounts]  # of cpu and memory
     interface: str | None  # the one that has the node's address
+    port_address: str  # where containers' ports are published
+    host_uids: HostUids
     archive: LogArchive
     cluster: str = ""
 

@@ -9,3 +9,10 @@ class LaunchError(Exception):
         self.requeue = requeue  # another node should have it, now
         self.transient = transient  # the job is not at fault: it is tried again here, and in time requeued
         self.may_pass = may_pass  # we cannot tell: it is tried a few more times, and then fails
+
+
+class ImageGone(LaunchError):
+    """Since the pull, the image was removed, or its name has passed to one that the job may not run."""
+
+    def __init__(self, image: str) -> None:
+        super().__init__("ImagePullDelayed", f"the image {image} changed on the node before the start", transient=True)

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import aiodocker
 
+from yarn_operator.agent.admission.ids import HostUids
 from yarn_operator.agent.archive.logs import LogArchive
 from yarn_operator.agent.attempts.actions import State
 from yarn_operator.agent.attempts.worker import Worker
@@ -25,7 +26,7 @@ from yarn_operator.agent.devices.inventory import Inventory
 from yarn_operator.agent.devices.ledger import Ledger
 from yarn_operator.agent.devices.quarantine import QUARANTINE_FILE, Quarantine
 from yarn_operator.agent.node.host_files import HostFiles
-from yarn_operator.agent.node.machine import Machine, interface_with
+from yarn_operator.agent.node.machine import Machine, address_for_ports, interface_with
 from yarn_operator.agent.node.report import NodeReporter
 from yarn_operator.agent.node.scripts import Scripts
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable
@@ -119,6 +120,8 @@ class Agent:
             files=setup.files,
             capacity=lambda: host.capacity() | configured,
             interface=interface_with(config.host_ip or own_address, own_address),
+            port_address=address_for_ports(config.host_ip or own_address, own_address),
+            host_uids=HostUids(folder / "uids.json"),
             archive=LogArchive(folder / "logs"),
         )
         # Hosts that were cloned from one image may differ in their addresses alone.
@@ -147,6 +150,7 @@ class Agent:
             )
             for runtime in node.runtimes.by_name.values():
                 group.create_task(self._repeat(partial(runtime.watch, self._on_runtime_event), interval))
+                group.create_task(self._repeat(runtime.tidy, interval * SCANS_PER_SWEEP))
             steps = self._scripts.schedule + [(partial(node.inventory.rescan, each), interval) for each in plugins]
             steps.append((self._look_for_conflicting_drivers, interval * SCANS_PER_API_CHECK))
             answered = [asyncio.Event() for _ in steps]

@@ -115,7 +115,7 @@ class Container(Model):
     ports: list[Port] = Field(default_factory=list, max_length=128, json_schema_extra=_PORT_RULES)
     """Ports that the container listens on."""
     host_network: bool = False
-    """Use the node's network, if its agent has allowHostNetwork."""
+    """Use the node's network, if its agent's allowHostNetwork lets this job."""
     stdin: bool = False
     """Keep its standard input open for `kubectl yarn run -i`. The default runtime ignores this, and tty."""
     tty: bool = False

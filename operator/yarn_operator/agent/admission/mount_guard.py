@@ -1,26 +1,33 @@
 """Docker follows a mount's path again when the container starts, so a link could be swapped in after our check.
 
-As root on the host, we bind the very folder that we checked to a private path, and hand Docker that. Elsewhere we can
-only look again, just before and just after the start.
+As root, we bind the very folder that we checked to a private path, and hand Docker that. An agent in a Pod does so in
+the host's mount namespace. Without root, we refuse a path that another user could swap, and look at the rest again just
+before and just after the start.
 """
 
 import ctypes
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from yarn_operator.agent.admission.policy import Permitted
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.errors import LaunchError
-from yarn_operator.agent.node.host_files import HostFiles
-from yarn_operator.agent.node.machine import is_on_host
+from yarn_operator.agent.node.host_files import OWN_FILES, HostFiles
+from yarn_operator.agent.node.machine import sees_host_processes
 
 PINS = Path("/run/yarn-operator/pins")
 MS_BIND, MS_REC, MS_SLAVE, MNT_DETACH = 1 << 12, 1 << 14, 1 << 19, 2
+CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
+HOST_MOUNT_NAMESPACE = Path("/proc/1/ns/mnt")
+T = TypeVar("T")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -37,6 +44,34 @@ def _unpin(folder: Path) -> None:
         _libc.umount2(bytes(folder), MNT_DETACH)
         folder.rmdir()
         folder.parent.rmdir()  # unless it has more
+
+
+def _unpin_leftovers(pins: Path) -> None:
+    for left_by_a_crash in pins.glob("*"):
+        _unpin(left_by_a_crash)
+
+
+def _on_host(files: HostFiles, call: Callable[[], T]) -> T:
+    """Makes the call where paths and mounts are the host's. For an agent in a Pod, that takes a thread of its own."""
+
+    def enter_and_call() -> T:
+        with files.here(HOST_MOUNT_NAMESPACE).open("rb") as namespace:
+            if _libc.unshare(CLONE_FS) or _libc.setns(namespace.fileno(), CLONE_NEWNS):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return call()
+
+    if files == OWN_FILES:
+        return call()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter_and_call).result()
+
+
+def _others_can_rename(entry: Path) -> bool:
+    """Root and the agent's own user can do anything through Docker, so they do not count."""
+    trusted, folder = (0, os.geteuid()), entry.parent.stat()
+    is_shared = folder.st_mode & stat.S_IWOTH or (folder.st_mode & stat.S_IWGRP and folder.st_gid != os.getegid())
+    is_sticky = folder.st_mode & stat.S_ISVTX and entry.lstat().st_uid in trusted
+    return folder.st_uid not in trusted or bool(is_shared and not is_sticky)
 
 
 @dataclass
@@ -59,31 +94,57 @@ class MountGuard:
         self._config = config
         self._files = files
         own = hashlib.sha256(bytes(state_dir)).hexdigest()[:12]
-        self._pins = PINS / own if os.geteuid() == 0 and is_on_host() else None
-        for left_by_a_crash in self._pins.glob("*") if self._pins else ():
-            _unpin(left_by_a_crash)
+        self._pins = PINS / own if os.geteuid() == 0 and sees_host_processes() else None
+        if pins := self._pins:
+            try:
+                _on_host(files, partial(_unpin_leftovers, pins))
+            except OSError:  # a Pod that is not privileged
+                self._pins = None
 
-    def _can_be_swapped(self, path: str) -> bool:
+    def _swappable_parts(self, path: str) -> list[Path]:
         """An allowed path itself is the admin's. What is below one is the users'."""
-        return any(self._files.resolve(each.path) in Path(path).parents for each in self._config.allowed_mounts)
+        roots = {self._files.resolve(each.path) for each in self._config.allowed_mounts}
+        return [each for each in (Path(path), *Path(path).parents) if roots.intersection(each.parents)]
 
     @contextmanager
     def guarding(self, permitted: Permitted, uid: str) -> Iterator[Guarded]:
-        guarded = Guarded(permitted, self._files)
+        paths = [it for it in {each.host_path for each in permitted.container.mounts} if self._swappable_parts(it)]
         with ExitStack() as stack:
-            for path in dict.fromkeys(each.host_path for each in permitted.container.mounts):
-                try:
-                    if self._can_be_swapped(path):
-                        guarded.opened[path] = os.open(self._files.here(Path(path)), os.O_PATH)
-                        stack.callback(os.close, guarded.opened[path])
-                except OSError as error:
-                    raise LaunchError("MountNotFound", f"hostPath {path}: {error.strerror}") from None
-            guarded.check()
-            if self._pins and guarded.opened:
-                stack.callback(_unpin, self._pins / uid)
+            guarded = None
+            if self._pins and paths:
+                folder = self._pins / uid
+                stack.callback(_on_host, self._files, partial(_unpin, folder))
                 with suppress(PermissionError):  # root, but with no right to mount
-                    guarded = self._pinned(guarded, self._pins / uid)
+                    guarded = _on_host(
+                        self._files, lambda: self._pinned(self._opened(permitted, paths, OWN_FILES, stack), folder)
+                    )
+            if guarded is None:
+                guarded = self._opened(permitted, paths, self._files, stack)
+                for path in paths:
+                    self._refuse_if_others_can_swap(path)
             yield guarded
+
+    def _opened(self, permitted: Permitted, paths: list[str], files: HostFiles, stack: ExitStack) -> Guarded:
+        guarded = Guarded(permitted, files)
+        for path in paths:
+            try:
+                guarded.opened[path] = os.open(files.here(Path(path)), os.O_PATH)
+            except OSError as error:
+                raise LaunchError("MountNotFound", f"hostPath {path}: {error.strerror}") from None
+            stack.callback(os.close, guarded.opened[path])
+        guarded.check()
+        return guarded
+
+    def _refuse_if_others_can_swap(self, path: str) -> None:
+        for part in reversed(self._swappable_parts(path)):
+            try:
+                is_exposed = _others_can_rename(self._files.here(part))
+            except OSError:  # it has just been moved
+                is_exposed = True
+            if is_exposed:
+                problem = f"hostPath {path} is below {part.parent}, where a user could swap it for a link"
+                advice = f"mount {part.parent} itself, or have an admin run the agent as root"
+                raise LaunchError("MountNotAllowed", f"{problem}: {advice}")
 
     def _pinned(self, guarded: Guarded, folder: Path) -> Guarded:
         # On a filesystem of their own, so that a Docker that cannot see our mounts fails, and mounts nothing empty.

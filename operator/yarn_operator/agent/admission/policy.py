@@ -1,26 +1,24 @@
 """The right to create a DeviceAllocation is not root on the node: this says what one may have of it."""
 
-import grp
 import os
-import pwd
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from yarn_operator.agent.admission import pod_security
+from yarn_operator.agent.admission.ids import HostUids, primary_gid
 from yarn_operator.agent.config import AgentConfig, AllowedMount
 from yarn_operator.agent.errors import LaunchError
 from yarn_operator.agent.node.host_files import OWN_FILES, HostFiles
 from yarn_operator.api.base import GROUP, Metadata
 from yarn_operator.api.container import Container, Mount
 
-NOBODY = 65534
-
 
 @dataclass(frozen=True)
 class FixedUser:
-    """Whom a namespace with a fixed uid stands for."""
+    """Whom a namespace with a uid of its own stands for."""
 
     name: str
     home: str | None
@@ -35,6 +33,7 @@ class Permitted:
     person: FixedUser | None = None
     default_env: dict[str, str] = field(default_factory=dict)  # the job's and the image's own win over these
     shm_bytes: int = 0
+    level: pod_security.Level = pod_security.Level.PRIVILEGED
 
     @property
     def home(self) -> str | None:
@@ -90,10 +89,13 @@ def _resolved(mount: Mount, config: AgentConfig, files: HostFiles, user: int | N
     return mount.but(host_path=str(path))
 
 
-def _check_network(container: Container, config: AgentConfig) -> None:
+def _check_network(container: Container, config: AgentConfig, in_gang: bool) -> None:
     if container.host_network:
         if not config.allow_host_network:
             raise LaunchError("NetworkNotAllowed", "hostNetwork needs allowHostNetwork in the agent's config")
+        if config.allow_host_network == "gangs" and not in_gang:
+            advice = "take hostNetwork out, and reach its ports with `kubectl yarn port-forward`"
+            raise LaunchError("NetworkNotAllowed", f"the agent's config allows hostNetwork for gangs alone: {advice}")
         return
     for port in container.ports:
         if port.host_port and not any(low <= port.host_port <= high for low, high in config.allowed_host_ports):
@@ -173,44 +175,47 @@ def _check_mount_points(container: Container, files: HostFiles, user: int, group
                     )
 
 
-def permit(container: Container, config: AgentConfig, namespace: Metadata, files: HostFiles = OWN_FILES) -> Permitted:
-    _check_network(container, config)
+def permit(
+    container: Container, config: AgentConfig, namespace: Metadata, files: HostFiles = OWN_FILES, in_gang: bool = False
+) -> Permitted:
+    level = pod_security.level_of(namespace)
+    pod_security.check_container(container, level)
+    _check_network(container, config, in_gang)
     user, group, groups = _fixed_ids(namespace)
-    if user:
-        container = container.but(run_as_user=user[0])
-    if user or group:  # a fixed user with a free choice of group could still read other people's files
-        container = container.but(run_as_group=(group or user)[0])
-    mounts = [
-        _resolved(each, config, files, next(iter(user), None), (group or user) + groups) for each in container.mounts
-    ]
+    if user:  # with a free choice of group, a fixed user could still read other people's files
+        container, group = container.but(run_as_user=user[0]), group or [primary_gid(user[0], files)]
+    if group:
+        container = container.but(run_as_group=group[0])
+    if container.run_as_user is not None:  # the image's own user is checked once the image is here
+        pod_security.check_user(str(container.run_as_user), level)
+    mounts = [_resolved(each, config, files, next(iter(user), None), group + groups) for each in container.mounts]
     permitted = Permitted(container.but(mounts=mounts), groups)
-    if not any(user):
-        return permitted
-    permitted = _with_home(permitted, _person(namespace), config, files)
-    _check_mount_points(permitted.container, files, user[0], (group or user) + groups)
-    return permitted
+    if any(user):
+        permitted = _with_home(permitted, _person(namespace), config, files)
+        _check_mount_points(permitted.container, files, user[0], group + groups)
+    return replace(permitted, level=level)
 
 
-def _unowned(name: str, number: int | None, look_up: Callable[[int], object]) -> int:
-    if number is None or number == NOBODY:
-        return NOBODY
-    with suppress(KeyError):
-        look_up(number)
-        advice = f"only an admin can grant it, with the namespace's annotation {GROUP}/run-as-user or run-as-group"
-        raise LaunchError("UserNotAllowed", f"{name} {number} is an account on the node: {advice}")
-    return number
+def _check_choice(name: str, asked: int | None, given: int, annotation: str) -> None:
+    """Even an id that is no account on the node may be another namespace's."""
+    if asked not in (None, given):
+        advice = f"take it out, or have an admin set the namespace's annotation {GROUP}/{annotation}"
+        raise LaunchError("UserNotAllowed", f"a host process cannot choose its {name}, which is {given}: {advice}")
 
 
-def permit_on_host(container: Container, namespace: Metadata) -> Permitted:
+def permit_on_host(container: Container, namespace: Metadata, uids: HostUids) -> Permitted:
     """A host process can reach all that its uid can, so nobody may choose to be somebody else."""
+    pod_security.check_host_process(pod_security.level_of(namespace))
     user, group, groups = _fixed_ids(namespace)
-    if 0 in (user + group + groups if user else [container.run_as_user, container.run_as_group, *group, *groups]):
+    if 0 in user + group + groups:
         raise LaunchError("UserNotAllowed", "the default runtime never runs as root, or in its group: name another id")
-    uid = user[0] if user else _unowned("runAsUser", container.run_as_user, pwd.getpwuid)
-    gid = (group or user)[0] if group or user else _unowned("runAsGroup", container.run_as_group, grp.getgrgid)
-    permitted = Permitted(
-        container.but(run_as_user=uid, run_as_group=gid), groups, _person(namespace) if user else None
-    )
-    if permitted.home:
-        _home_on_node(permitted.home, OWN_FILES)
-    return permitted
+    if user:
+        uid, gid, person = user[0], group[0] if group else primary_gid(user[0], OWN_FILES), _person(namespace)
+    else:
+        uid = uids.claim(namespace)
+        gid, person = group[0] if group else uid, FixedUser(namespace.name, None)
+        _check_choice("runAsUser", container.run_as_user, uid, "run-as-user")
+        _check_choice("runAsGroup", None if group else container.run_as_group, gid, "run-as-group")
+    if person.home:
+        _home_on_node(person.home, OWN_FILES)
+    return Permitted(container.but(run_as_user=uid, run_as_group=gid), groups, person)

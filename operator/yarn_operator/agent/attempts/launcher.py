@@ -16,7 +16,7 @@ from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.devices.allocator import DevicesBusy
 from yarn_operator.agent.devices.hosted_plugin import PluginTimeout
 from yarn_operator.agent.devices.ledger import Ending, Owner, Terms
-from yarn_operator.agent.errors import LaunchError
+from yarn_operator.agent.errors import ImageGone, LaunchError
 from yarn_operator.agent.runtimes.base import Launch, RuntimeUnavailable
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.base import Metadata, Namespace
@@ -64,6 +64,7 @@ class Launcher:
         self._node, self._wake = node, wake
         self._pull: asyncio.Task[None] | None = None
         self._permitted: Permitted | None = None
+        self._namespace_uid = ""
 
     def cancel(self) -> None:
         if self._pull:
@@ -80,7 +81,7 @@ class Launcher:
             pull.add_done_callback(lambda _: self._wake())
 
     async def _get_image(self, allocation: DeviceAllocation, progress: Progress) -> None:
-        node, container, user = self._node, allocation.spec.container, allocation.metadata.namespace
+        node, container = self._node, allocation.spec.container
         runtime = node.runtimes[allocation.spec.runtime]
         try:
             with _noting_failures(progress):
@@ -88,10 +89,10 @@ class Launcher:
                     message = f"{node.node_name} has no {allocation.spec.runtime} runtime"
                     raise LaunchError("RuntimeNotOffered", message, requeue=True)
                 if container:
-                    if not runtime.capabilities.shares_host:  # refuse before a long pull, not after it
-                        permit(container, node.config, Metadata(name=user), node.files)
+                    namespace = await self._namespace(allocation)
+                    self._permit(allocation, container, namespace)  # refuse before a long pull, not after it
                     logins = partial(registry_logins, node.api, allocation)
-                    await runtime.prepare(container, logins, partial(setattr, progress, "pulling"))
+                    await runtime.prepare(container, namespace.uid, logins, partial(setattr, progress, "pulling"))
                 progress.has_image, progress.obstacle, progress.failures = True, None, 0
         except (ApiError, RuntimeUnavailable) as error:
             _note_failure(progress, LaunchError("ImagePullDelayed", str(error), transient=True))
@@ -100,19 +101,26 @@ class Launcher:
         finally:
             progress.pulling = None
 
+    async def _namespace(self, allocation: DeviceAllocation) -> Metadata:
+        found = await self._node.api.request("GET", Namespace.path(name=allocation.metadata.namespace))
+        return Namespace.model_validate(found).metadata
+
+    def _permit(self, allocation: DeviceAllocation, container: Container, namespace: Metadata) -> Permitted:
+        node, status = self._node, allocation.status
+        if node.runtimes[allocation.spec.runtime].capabilities.shares_host:
+            return permit_on_host(container, namespace, node.host_uids)
+        in_gang = bool(status.awaiting_gang or status.rendezvous)
+        return permit(container, node.config, namespace, node.files, in_gang)
+
     async def _admit(self, allocation: DeviceAllocation, container: Container) -> Permitted:
-        node, user = self._node, allocation.metadata.namespace
-        namespace = Namespace.model_validate(await node.api.request("GET", Namespace.path(name=user))).metadata
-        if shares_host := node.runtimes[allocation.spec.runtime].capabilities.shares_host:
-            permitted = permit_on_host(container, namespace)
-        else:
-            permitted = permit(container, node.config, namespace, node.files)
+        node, namespace = self._node, await self._namespace(allocation)
+        permitted, self._namespace_uid = self._permit(allocation, container, namespace), namespace.uid
         env = await literal_env(node.api, allocation)
         # Docker and systemd wait this long at a shutdown.
         grace = min(container.termination_grace_period_seconds, await node.grace_cap(Terms.of(allocation).queue))
         container = permitted.container.but(env=env, termination_grace_period_seconds=grace)
         permitted = replace(permitted, container=container)
-        on_host_network = shares_host or container.host_network
+        on_host_network = node.runtimes[allocation.spec.runtime].capabilities.shares_host or container.host_network
         memory = node.capacity()[MEMORY]
         return with_environment(permitted, allocation, node.config, memory, node.interface, on_host_network)
 
@@ -138,9 +146,22 @@ class Launcher:
             if node.ledger.problem:
                 raise LaunchError("StateFolderFailed", f"on {node.node_name}, {node.ledger.problem}", requeue=True)
             managed = node.inventory.managed_paths()
-            launch = Launch(claim.owner, self._permitted, allocation.amounts, claim.refs, spec, managed)
+            launch = Launch(
+                owner=claim.owner,
+                permitted=self._permitted,
+                amounts=allocation.amounts,
+                devices=claim.refs,
+                spec=spec,
+                managed_paths=managed,
+                namespace_uid=self._namespace_uid,
+                port_address=node.port_address,
+                max_processes=node.config.max_processes,
+            )
             try:
                 await node.runtimes[claim.runtime].start(launch)
+            except ImageGone:
+                progress.has_image = False
+                raise
             except LaunchError as error:
                 raise self._as_busy_port(allocation, error) or error from None
             progress.started, progress.obstacle, self._permitted = True, None, None

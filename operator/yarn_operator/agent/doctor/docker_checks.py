@@ -33,6 +33,8 @@ def check_engine(found: Diagnosis, info: Json, version: Json) -> None:
     options = {each.partition(",")[0].removeprefix("name=") for each in info["SecurityOptions"] or []}
     if not (info["MemoryLimit"] and info["CpuCfsQuota"]):
         found.note("warning", "docker", "it cannot limit cpu or memory: enable those cgroup controllers")
+    if info.get("PidsLimit") is False:
+        found.note("warning", "docker", "it cannot limit a job's processes: enable the pids cgroup controller")
     if "rootless" in options:
         found.note("warning", "docker", "rootless Docker has no device cgroup: use the system's engine")
     if "userns" in options:

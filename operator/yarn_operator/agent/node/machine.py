@@ -1,8 +1,11 @@
 """What the agent needs to know of the machine. The command line may hand it a simulated one."""
 
 import os
+import socket
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,11 +18,13 @@ from yarn_operator.support.addresses import LOOPBACK
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this fixed number
 
 
+def sees_host_processes() -> bool:
+    return str(Path("/proc/self/ns/pid").readlink()) == HOST_PID_NAMESPACE
+
+
 def is_on_host() -> bool:
     """Whether the agent runs on the host itself, and not in a container."""
-    return (
-        "KUBERNETES_SERVICE_HOST" not in os.environ and str(Path("/proc/self/ns/pid").readlink()) == HOST_PID_NAMESPACE
-    )
+    return "KUBERNETES_SERVICE_HOST" not in os.environ and sees_host_processes()
 
 
 def boot_time() -> datetime:
@@ -34,6 +39,17 @@ def interface_with(*addresses: str) -> str | None:
         for each in adapter.ips
     }
     return next(filter(None, (owners.get(LOOPBACK if it.startswith("127.") else it) for it in addresses)), None)
+
+
+def address_for_ports(*names: str) -> str:
+    """This host's address that the first of these stands for. hostIP may be a name, or an address behind NAT."""
+    for name in names:
+        with suppress(OSError, UnicodeError):
+            for address in (str(each[4][0]) for each in socket.getaddrinfo(name, None)):
+                # Debian gives a host's own name a loopback address, though other hosts know it by another.
+                if interface_with(address) and (address == name or not ip_address(address).is_loopback):
+                    return address
+    return LOOPBACK
 
 
 class Machine(Protocol):

@@ -17,6 +17,7 @@ from yarn_operator.api.allocation import DeviceRef
 from yarn_operator.api.container import Container
 from yarn_operator.api.quantity import Amounts
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
+from yarn_operator.support.addresses import LOOPBACK
 
 # Told that something started or ended, with its allocation's UID if it has one.
 Notify = Callable[[str | None], None]
@@ -104,6 +105,9 @@ class Launch:
     devices: list[DeviceRef]
     spec: DeviceRuntimeSpec
     managed_paths: Collection[str] = ()  # the device nodes of all plugins
+    namespace_uid: str = ""  # empty for a job of no namespace, which gets no network
+    port_address: str = LOOPBACK  # where its ports are published
+    max_processes: int | None = None
 
 
 class Chunk(NamedTuple):
@@ -155,7 +159,9 @@ class Runtime(ABC):
         """What would fail any new job, as of the last `inspect` of everything."""
         return None
 
-    async def prepare(self, container: Container, logins: Logins, report: Callable[[str], None]) -> None:
+    async def prepare(
+        self, container: Container, namespace_uid: str, logins: Logins, report: Callable[[str], None]
+    ) -> None:
         """Gets the job's image. It may take long, and be cancelled."""
         return
 
@@ -181,6 +187,10 @@ class Runtime(ABC):
 
     async def forget(self, uid: str) -> None:
         """Removes what is left of an allocation that has no workload, as after a `docker rm` by hand."""
+        return
+
+    async def tidy(self) -> None:
+        """Removes what jobs shared and no longer need."""
         return
 
     def logs(self, workload: Workload, request: LogRequest) -> Output:

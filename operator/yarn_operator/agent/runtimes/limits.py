@@ -1,8 +1,14 @@
 """A job's cgroup limits, which are the same in a container and for a host process."""
 
+from pathlib import Path
+
+from yarn_operator.api.quantity import MEMORY, Amounts
+
 CPU_PERIOD = 100_000  # microseconds
 MIN_CPU_QUOTA = 1000
 MIN_MEMORY = 16 * 2**20  # the init alone needs 6 MiB
+MAX_PROCESSES = 65536
+FIRST_OOM_VICTIM = 1000
 
 
 def cpu_quota(thousandths: int) -> int:
@@ -11,3 +17,14 @@ def cpu_quota(thousandths: int) -> int:
 
 def memory_limit(amount: int) -> int:
     return max(MIN_MEMORY, amount)
+
+
+def process_limit(configured: int | None) -> int:
+    """Threads count too. By default, a job can have a quarter of what the host can."""
+    of_host = min(int(Path("/proc/sys/kernel", name).read_text()) for name in ("pid_max", "threads-max"))
+    return configured or min(MAX_PROCESSES, of_host // 4)
+
+
+def oom_score_adjustment(amounts: Amounts) -> int:
+    """A job that named no memory was promised none. It is always set, or a job would inherit our protected score."""
+    return 0 if MEMORY in amounts else FIRST_OOM_VICTIM

@@ -1,17 +1,21 @@
 """Writes a container and its DeviceRuntimeSpec as the body of Docker's create call."""
 
+import signal
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from ipaddress import ip_address
 from pathlib import PurePosixPath
 
 from yarn_operator.agent.admission.environment import DOCKER_HOST_NAME
+from yarn_operator.agent.admission.pod_security import Level
 from yarn_operator.agent.admission.policy import Permitted
 from yarn_operator.agent.runtimes.base import Launch
 from yarn_operator.agent.runtimes.docker import labels, libraries
 from yarn_operator.agent.runtimes.docker.command import INIT_FOLDER, command_line, folder_for_docker
+from yarn_operator.agent.runtimes.docker.networks import Network
 from yarn_operator.agent.runtimes.init import job_folder
 from yarn_operator.agent.runtimes.init.job_folder import InitJob
-from yarn_operator.agent.runtimes.limits import CPU_PERIOD, cpu_quota, memory_limit
+from yarn_operator.agent.runtimes.limits import CPU_PERIOD, cpu_quota, memory_limit, oom_score_adjustment, process_limit
 from yarn_operator.api.base import Json
 from yarn_operator.api.container import Container
 from yarn_operator.api.quantity import CPU, MEMORY, Amounts
@@ -21,12 +25,15 @@ UNLIMITED_MEMLOCK = {"Name": "memlock", "Soft": -1, "Hard": -1}
 
 
 def mount(source: str, target: str, read_only: bool) -> Json:
+    """A read-only path comes without the filesystems below it: admission/submounts.py says why."""
+    is_path = source.startswith("/")
+    options = {"BindOptions": {"NonRecursive": True}} if is_path and read_only else {}
     return {
-        "Type": "bind" if source.startswith("/") else "volume",
+        "Type": "bind" if is_path else "volume",
         "Source": source,
         "Target": target,
         "ReadOnly": read_only,
-    }
+    } | options
 
 
 def _user(container: Container, image_user: str) -> str:
@@ -45,6 +52,23 @@ def _limits(amounts: Amounts) -> Json:
     return limits
 
 
+def _dropped_capabilities(permitted: Permitted) -> list[str]:
+    if permitted.level is Level.RESTRICTED:
+        return ["ALL"]
+    # On the host's network, a raw socket would show every colleague's traffic.
+    return ["MKNOD", "NET_RAW"] if permitted.container.host_network else ["MKNOD"]
+
+
+def _port_bindings(container: Container, address: str, network: Network) -> dict[str, list[Json]]:
+    """Docker's rules come before the host's firewall, so no other address gets them. No container reaches loopback."""
+    addresses = [address, network.gateway] if ip_address(address).is_loopback else [address]
+    published: dict[str, list[Json]] = defaultdict(list)
+    for port in (each for each in container.ports if each.host_port):
+        bindings = [{"HostIp": each, "HostPort": str(port.host_port)} for each in addresses]
+        published[f"{port.container_port}/{port.protocol.lower()}"] += bindings
+    return published
+
+
 def _log_cap(max_bytes: int) -> Json:
     halves = {"max-size": str(max_bytes // 2), "max-file": "2"}
     return {"LogConfig": {"Type": "json-file", "Config": halves}} if max_bytes else {}
@@ -58,6 +82,7 @@ def create_body(
     installed_runtimes: Collection[str],
     init: InitJob,
     init_mounts: Sequence[MountVolumeSpec],
+    network: Network | None,
 ) -> Json:
     """`image` is the image's Config."""
     container, spec = permitted.container, launch.spec
@@ -76,10 +101,8 @@ def create_body(
     ]
     env = libraries.with_library_path(env | NO_DEVICES_FROM_RUNTIME | spec.envs, mounts, spec)
     env = job_folder.hide_loader_variables(env)
-    published = defaultdict(list)
-    for port in container.ports:
-        if port.host_port and not container.host_network:
-            published[f"{port.container_port}/{port.protocol.lower()}"].append({"HostPort": str(port.host_port)})
+    published = _port_bindings(container, launch.port_address, network) if network else {}
+    gateway = network.gateway if network else "host-gateway"
 
     return {
         "Image": container.image,
@@ -91,7 +114,7 @@ def create_body(
         "OpenStdin": container.stdin,
         "Tty": container.tty,
         "Labels": labels.write(node, launch.owner, launch.devices, to_delete),
-        "StopSignal": str(init.stop_signal) if init.hand_over else "SIGTERM",
+        "StopSignal": (signal.SIGSTOP if init.hand_over else signal.SIGTERM).name,  # see yarn_init/stop_watcher.py
         "StopTimeout": container.termination_grace_period_seconds,
         "ExposedPorts": {port: {} for port in published},
         "HostConfig": {
@@ -106,12 +129,14 @@ def create_body(
             ],
             "Mounts": mounts,
             "GroupAdd": [str(group) for group in permitted.groups],
-            "NetworkMode": "host" if container.host_network else "default",
-            "ExtraHosts": [f"{DOCKER_HOST_NAME}:host-gateway"] if env.get("MASTER_ADDR") == DOCKER_HOST_NAME else [],
+            "NetworkMode": "host" if container.host_network else network.id if network else "none",
+            "ExtraHosts": [f"{DOCKER_HOST_NAME}:{gateway}"] if env.get("MASTER_ADDR") == DOCKER_HOST_NAME else [],
             "PortBindings": published,
             "ShmSize": permitted.shm_bytes,
             "Init": False,
-            "CapDrop": ["MKNOD"],
+            "CapDrop": _dropped_capabilities(permitted),
+            "OomScoreAdj": oom_score_adjustment(launch.amounts),
+            "PidsLimit": process_limit(launch.max_processes),
             "SecurityOpt": ["no-new-privileges"],
             **_limits(launch.amounts),
             **_log_cap(init.max_log_bytes),

@@ -1,6 +1,8 @@
 """Gets a container's image. Only an image that is missing or denied fails the job: all else may pass."""
 
 import asyncio
+import base64
+import json
 import re
 from collections.abc import Callable
 
@@ -8,8 +10,10 @@ import aiodocker
 
 from yarn_operator.agent.admission.registries import with_registry
 from yarn_operator.agent.errors import LaunchError
-from yarn_operator.agent.runtimes.base import Logins, RuntimeUnavailable
-from yarn_operator.agent.runtimes.docker.client import NOT_FOUND, docker_call
+from yarn_operator.agent.runtimes.base import Logins
+from yarn_operator.agent.runtimes.docker.client import docker_call
+from yarn_operator.agent.runtimes.docker.private_images import PrivateImages, names_no_registry
+from yarn_operator.agent.runtimes.docker.streams import raw_get
 from yarn_operator.api.container import Container
 
 STALL_SECONDS = 600
@@ -27,18 +31,16 @@ def is_final(message: str) -> bool:
     return bool(NOT_FOUND_OR_DENIED.search(message)) and not BUSY.search(message)
 
 
-async def _is_present(client: aiodocker.Docker, image: str) -> bool:
-    async with docker_call(FAILED):
-        try:
-            await client.images.inspect(image)
-        except aiodocker.DockerError as error:
-            if error.status == NOT_FOUND:
-                return False
-            raise
-    return True
+async def _ask_registry(client: aiodocker.Docker, image: str, login: dict[str, str]) -> None:
+    """Docker answers a pull by digest from its own cache, with no word to the registry. That would prove no login."""
+    headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()}
+    async with docker_call(FAILED), raw_get(client, f"distribution/{with_registry(image)}/json", headers):
+        pass
 
 
 async def _pull(client: aiodocker.Docker, image: str, login: dict[str, str], report: Callable[[str], None]) -> None:
+    if "@" in image:
+        await _ask_registry(client, image, login)
     layers: dict[str, tuple[int, int]] = {}
     async with docker_call(FAILED, seconds=None):
         steps = client.images.pull(with_registry(image), auth=login or None, stream=True)
@@ -51,28 +53,43 @@ async def _pull(client: aiodocker.Docker, image: str, login: dict[str, str], rep
                     report(f"pulling {image}: {done:.0f} of {total:.0f} MiB")
         except TimeoutError:
             raise LaunchError(FAILED, f"no progress for {STALL_SECONDS} s") from None
-    if not await _is_present(client, image):  # the stream also ends quietly when Docker goes away
-        raise RuntimeUnavailable(f"the pull of {image} was cut short")
+    async with docker_call():  # the stream also ends quietly when Docker goes away, so the image must be there
+        await client.images.inspect(image)
 
 
 async def ensure_image(
-    client: aiodocker.Docker, container: Container, logins: Logins, report: Callable[[str], None]
+    client: aiodocker.Docker,
+    private: PrivateImages,
+    container: Container,
+    namespace_uid: str,
+    own_logins: Logins,
+    node_logins: Logins,
+    report: Callable[[str], None],
 ) -> None:
-    image, policy = container.image, container.image_pull_policy
-    if policy != "Always" and await _is_present(client, image):
-        return None
+    """For an image that another namespace's login brought, the registry must accept this one's pull too."""
+    image, policy, advice = container.image, container.image_pull_policy, ""
+    if policy != "Always" and (found := await private.find(image)):
+        if await private.may_run(found, namespace_uid):
+            return None
+        advice = "; the node's copy is private, so it needs a login of your own in imagePullSecrets"
+        if policy == "Never" or names_no_registry(image, found):
+            raise LaunchError(FAILED, f"name {image} by its registry, and allow a pull{advice}")
     if policy == "Never":
         raise LaunchError(FAILED, f"image {image} is not on the node, and imagePullPolicy is Never")
     report(f"pulling {image}")
-    failures = []
-    for login in await logins() or [{}]:
+    own, failures = await own_logins(), []
+    for login in own + await node_logins() or [{}]:
         try:
-            return await _pull(client, image, login, report)
+            if login in own:
+                async with private.pulling_for(image, namespace_uid):
+                    return await _pull(client, image, login, report)
+            await _pull(client, image, login, report)
+            return await private.open_to_all(image)
         except LaunchError as error:
             answer = str(error)
             for hidden in filter(None, (login.get("password"), login.get("identitytoken"))):
                 answer = answer.replace(hidden, "***")  # a registry's answer may quote it
             final = not error.transient and is_final(answer)
             reason = error.reason if error.transient or final else DELAYED
-            failures.append(LaunchError(reason, f"cannot pull {image}: {answer}", transient=not final))
+            failures.append(LaunchError(reason, f"cannot pull {image}: {answer}{advice}", transient=not final))
     raise max(failures, key=lambda each: each.transient)

@@ -13,6 +13,7 @@ NODE = f"{GROUP}/node"
 UID = f"{GROUP}/uid"
 DEVICES = f"{GROUP}/devices"
 VOLUMES_TO_DELETE = f"{GROUP}/volumes-to-delete"
+NETWORK_OF = f"{GROUP}/network-of"  # on a network: its namespace's UID
 
 
 def write(node: str, owner: Owner, devices: Iterable[DeviceRef], volumes_to_delete: list[str]) -> dict[str, str]:

@@ -37,11 +37,14 @@ from yarn_operator.agent.runtimes.base import (
 from yarn_operator.agent.runtimes.docker import labels
 from yarn_operator.agent.runtimes.docker.client import NOT_FOUND, docker_call
 from yarn_operator.agent.runtimes.docker.image_pull import ensure_image
+from yarn_operator.agent.runtimes.docker.networks import Networks
+from yarn_operator.agent.runtimes.docker.private_images import PrivateImages
 from yarn_operator.agent.runtimes.docker.starter import Starter
 from yarn_operator.agent.runtimes.docker.streams import attach_to, connect_inside, container_logs, exec_in
 from yarn_operator.agent.runtimes.init.job_folder import InitProgram, JobFolder
 from yarn_operator.agent.runtimes.init.output import read_output
 from yarn_operator.agent.runtimes.init.state import NO_RECORD, exit_of
+from yarn_operator.agent.runtimes.own_sockets import connect_to_own
 from yarn_operator.agent.runtimes.plain_logs import skipping
 from yarn_operator.api.base import Json
 from yarn_operator.api.container import Container
@@ -68,7 +71,8 @@ class DockerRuntime(Runtime):
     ) -> None:
         self._client, self._node, self._config, self._files = client, node, config, files
         self._folder = state_dir / "containers"
-        self._starter = Starter(client, node, state_dir, config, init, files)
+        self._networks, self._private_images = Networks(client, files), PrivateImages(client, state_dir / "pulls")
+        self._starter = Starter(client, node, state_dir, config, init, files, self._networks, self._private_images)
         self._known: dict[tuple[str, str], Workload] = {}  # by id, and Docker's word for its state
         self._data_root: str | None = None
 
@@ -113,8 +117,8 @@ class DockerRuntime(Runtime):
         requested = [each for request in settings.get("DeviceRequests") or [] for each in request["DeviceIDs"] or []]
         owner, devices, volumes = labels.read(self._node, name, found["Config"].get("Labels") or {}) or (None, [], [])
         folder = self._job_folder(owner) if owner else None
-        folder = folder if folder and folder.has_output else None
         record, finished = folder.state if folder else NO_RECORD, datetime.fromisoformat(state["FinishedAt"])
+        folder = folder if folder and folder.has_output else None
         ended = exit_of(record, finished, state["ExitCode"], state["OOMKilled"])
         if folder and (ended.cause, ended.code) == (ExitCause.UNRECORDED, LOST_TRACK):
             ended = replace(ended, cause=ExitCause.STOPPED, code=None)
@@ -180,11 +184,11 @@ class DockerRuntime(Runtime):
 
     # Starting and stopping
 
-    async def prepare(self, container: Container, logins: Logins, report: Callable[[str], None]) -> None:
-        async def all_logins() -> list[dict[str, str]]:
-            return await logins() + await asyncio.to_thread(node_logins, self._config, self._files, container.image)
-
-        await ensure_image(self._client, container, all_logins, report)
+    async def prepare(
+        self, container: Container, namespace_uid: str, logins: Logins, report: Callable[[str], None]
+    ) -> None:
+        shared = partial(asyncio.to_thread, node_logins, self._config, self._files, container.image)
+        await ensure_image(self._client, self._private_images, container, namespace_uid, logins, shared, report)
 
     async def start(self, launch: Launch) -> None:
         await self._starter.start(launch, self._job_folder(launch.owner), self._is_live)
@@ -216,6 +220,10 @@ class DockerRuntime(Runtime):
         for folder in self._folder.glob(f"{uid}-*"):
             JobFolder(folder).delete()
 
+    async def tidy(self) -> None:
+        await self._private_images.tidy()
+        await self._networks.remove_unused()
+
     # Streams
 
     def logs(self, workload: Workload, request: LogRequest) -> Output:
@@ -235,4 +243,7 @@ class DockerRuntime(Runtime):
         return attach_to(self._container(workload.id), self._job_folder(workload.owner), output, input_offset)
 
     async def connect(self, workload: Workload, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await connect_inside((await self._container(workload.id).show())["NetworkSettings"], port)
+        network = (await self._container(workload.id).show())["NetworkSettings"]
+        if "host" in network["Networks"]:
+            return await connect_to_own(workload.id, port)
+        return await connect_inside(network, port, self._files)

@@ -14,6 +14,7 @@ import aiohttp
 from aiodocker.containers import DockerContainer
 from aiodocker.stream import Stream
 
+from yarn_operator.agent.node.host_files import HostFiles
 from yarn_operator.agent.runtimes.base import Channel, Chunk, LogRequest, Output
 from yarn_operator.agent.runtimes.init.job_folder import JobFolder, hidden_variables
 from yarn_operator.agent.runtimes.init.yarn_init.files import STDOUT
@@ -27,10 +28,12 @@ FRAME = struct.Struct(">BxxxL")  # the stream, and the length
 
 
 @asynccontextmanager
-async def raw_get(client: aiodocker.Docker, what: str, **query: str | int) -> AsyncIterator[aiohttp.StreamReader]:
+async def raw_get(
+    client: aiodocker.Docker, what: str, headers: dict[str, str] | None = None, **query: str | int
+) -> AsyncIterator[aiohttp.StreamReader]:
     """aiodocker's own calls would decode the body, or read all of it at once."""
     url, unlimited = f"{client.docker_host}/{what}", aiohttp.ClientTimeout()
-    async with client.session.get(url, params=query, timeout=unlimited) as response:
+    async with client.session.get(url, params=query, headers=headers, timeout=unlimited) as response:
         if not response.ok:
             raise aiodocker.DockerError(response.status, await response.text())
         yield response.content
@@ -118,12 +121,12 @@ def _socket_inside(namespace: Path) -> socket.socket:
     return socket.socket()
 
 
-async def connect_inside(network: Json, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def connect_inside(
+    network: Json, port: int, files: HostFiles
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     """To the container's own loopback, where Jupyter listens unless told otherwise. Without root, to its address."""
-    if "host" in network["Networks"]:
-        return await asyncio.open_connection(LOOPBACK, port)
     try:
-        inside = await in_own_thread(lambda: _socket_inside(Path(network["SandboxKey"])))
+        inside = await in_own_thread(lambda: _socket_inside(files.here(files.resolve(network["SandboxKey"]))))
     except OSError:
         address = next((each["IPAddress"] for each in network["Networks"].values() if each["IPAddress"]), None)
         if address is None:

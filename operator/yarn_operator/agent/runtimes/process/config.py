@@ -1,4 +1,4 @@
-"""The OCI config of a host process: it shares all of the host but its devices, and has no privileges."""
+"""The OCI config of a host process: it shares all of the host but its devices and IPC, and has no privileges."""
 
 import os
 import pwd
@@ -11,7 +11,7 @@ from yarn_operator.agent.admission.policy import Permitted
 from yarn_operator.agent.errors import LaunchError
 from yarn_operator.agent.runtimes.base import Launch
 from yarn_operator.agent.runtimes.init import job_folder
-from yarn_operator.agent.runtimes.limits import CPU_PERIOD, cpu_quota, memory_limit
+from yarn_operator.agent.runtimes.limits import CPU_PERIOD, cpu_quota, memory_limit, oom_score_adjustment, process_limit
 from yarn_operator.agent.runtimes.process.supervisor import INIT_FOLDER, SHM_FOLDER, SPARE_MOUNT_POINT, SPARE_ROOT
 from yarn_operator.api.base import Json
 from yarn_operator.api.quantity import CPU, MEMORY
@@ -19,6 +19,8 @@ from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, MountVolumeSpec
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 HOST_DEV = "/dev"
+# For a uid with no home. Were that /tmp, a colleague could plant dotfiles and Python packages in it.
+SCRATCH_HOME = f"{INIT_FOLDER}/home"
 Number = tuple[str, int, int]
 
 
@@ -67,7 +69,7 @@ def environment(permitted: Permitted, spec: DeviceRuntimeSpec) -> dict[str, str]
     container = permitted.container
     env = {"PATH": DEFAULT_PATH, "HOME": "/"} | permitted.default_env
     if person := permitted.person:
-        env |= {"HOME": "/tmp", "USER": person.name}
+        env |= {"HOME": SCRATCH_HOME, "USER": person.name}
     with suppress(KeyError):
         account = pwd.getpwuid(container.run_as_user or 0)
         env |= {"HOME": account.pw_dir, "USER": account.pw_name}
@@ -81,7 +83,7 @@ def oci_config(
 ) -> Json:
     container, spec, amounts, managed = permitted.container, launch.spec, launch.amounts, launch.managed_paths
     env = job_folder.hide_loader_variables(environment(permitted, spec))
-    resources: Json = {"devices": _device_rules(spec, managed)}
+    resources: Json = {"devices": _device_rules(spec, managed), "pids": {"limit": process_limit(launch.max_processes)}}
     if CPU in amounts:
         resources["cpu"] = {"period": CPU_PERIOD, "quota": cpu_quota(amounts[CPU])}
     if MEMORY in amounts:
@@ -95,11 +97,12 @@ def oci_config(
             "cwd": "/",  # runc would make a missing folder as root, so the init enters it
             "env": [f"{key}={value}" for key, value in env.items()],
             "user": {"uid": container.run_as_user, "gid": container.run_as_group, "additionalGids": permitted.groups},
+            "oomScoreAdj": oom_score_adjustment(amounts),
             "noNewPrivileges": True,
             "capabilities": {"bounding": [], "effective": [], "permitted": []},
         },
         "linux": {
-            "namespaces": [{"type": "mount"}],
+            "namespaces": [{"type": "mount"}, {"type": "ipc"}],
             "rootfsPropagation": "rslave",
             "cgroupsPath": f"/{name}",
             "resources": resources,

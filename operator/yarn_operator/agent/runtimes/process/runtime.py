@@ -34,12 +34,12 @@ from yarn_operator.agent.runtimes.init.job_folder import InitJob, InitProgram, J
 from yarn_operator.agent.runtimes.init.output import read_output
 from yarn_operator.agent.runtimes.init.state import NO_RECORD, exit_of
 from yarn_operator.agent.runtimes.init.yarn_init.files import NEWEST
+from yarn_operator.agent.runtimes.own_sockets import connect_to_own
 from yarn_operator.agent.runtimes.plain_logs import read_plain, trim
-from yarn_operator.agent.runtimes.process.config import oci_config
+from yarn_operator.agent.runtimes.process.config import SCRATCH_HOME, oci_config
 from yarn_operator.agent.runtimes.process.supervisor import INIT_FOLDER
 from yarn_operator.api.allocation import DeviceRef
-from yarn_operator.api.runtime_spec import RuntimeName
-from yarn_operator.support.addresses import LOOPBACK
+from yarn_operator.api.runtime_spec import MountVolumeSpec, RuntimeName
 from yarn_operator.support.state_folder import VersionedFile, write_private
 from yarn_operator.support.waiting import until_set
 
@@ -207,7 +207,7 @@ class ProcessRuntime(Runtime):
         return read_plain(bundle / "output", request, partial(self._is_live, bundle))
 
     async def connect(self, workload: Workload, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await asyncio.open_connection(LOOPBACK, port)
+        return await connect_to_own(workload.id, port)
 
     async def start(self, launch: Launch) -> None:
         permitted, owner = launch.permitted, launch.owner
@@ -232,6 +232,9 @@ class ProcessRuntime(Runtime):
         try:
             bundle.mkdir(mode=0o700, parents=True)
             mounts = await folder.create(job, self._init, INIT_FOLDER)
+            (home := bundle / "job/home").mkdir(mode=0o700)
+            os.chown(home, container.run_as_user or 0, container.run_as_group or 0)
+            mounts.append(MountVolumeSpec(str(home), SCRATCH_HOME))
             config = oci_config(bundle.name, bundle / "rootfs", launch, permitted, mounts)
             write_private(bundle / "config.json", json.dumps(config).encode())
             self._start_supervisor(bundle, record)

@@ -19,6 +19,7 @@ from .output import OutputWriter
 from .processes import job_processes, libc
 from .stdio import Stdio
 from .stop import Stop, end_leftovers
+from .stop_watcher import leave_watcher
 
 PR_SET_CHILD_SUBREAPER = 36
 FORWARDED = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -110,13 +111,16 @@ def _start(command: list[str], stdio: Stdio) -> int:
     return process.pid
 
 
-def _hand_over(command: list[str], state: State) -> NoReturn:
+def _hand_over(command: list[str], job: dict[str, Any], state: State) -> NoReturn:
     """The program takes our place, as PID 1."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     if not os.access(command[0], os.X_OK) and command[0].startswith("/"):
         raise OSError(f"cannot run {command[0]}: it is missing, or no program")
+    is_first_start = not state.fields.get("started")
     state.record(started=True)
+    if job["handOver"]:
+        leave_watcher(job["stopSignal"], lambda: state.save(stopped=True) if is_first_start else None)
     os.execvpe(command[0], command, _environment())
 
 
@@ -177,7 +181,7 @@ def main() -> NoReturn:
     try:
         state.record(atHome=_enter_folder(job, command))
         if job["handOver"] or state.fields.get("started"):  # `docker start` by hand must not rewrite the record
-            _hand_over(command, state)
+            _hand_over(command, job, state)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         libc.prctl(PR_SET_CHILD_SUBREAPER, 1)
         writer = OutputWriter(output_folder, job["maxLogBytes"])
