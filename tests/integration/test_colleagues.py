@@ -64,6 +64,9 @@ both = pytest.mark.parametrize("runtime", ["docker", "default"])
 
 
 class Colleagues(Lab):
+    def start(self, *arguments, **keywords):
+        return super().start(*arguments, *(["--address", self.address] if arguments[0] == "agent" else []), **keywords)
+
     def job(self, name, script, runtime="docker", resources=CPU, **container):
         container = {"image": self.image, "command": ["sh", "-c", f"PATH={self.folder}:$PATH; {script}"], **container}
         self.create("DeviceAllocation", name, {"resources": resources, "runtime": runtime, "container": container})
@@ -93,10 +96,10 @@ def node(cluster_folder, programs):
     subprocess.run(["cc", "-x", "c", "-", "-o", folder / "greet"], input=GREET, text=True, check=True)
     lab.image = f"yarn-operator-test:{uuid.uuid4().hex[:8]}"
     build(lab.image, host_files() | {"/bin/greet": folder / "greet"})
-    bridge = inspect("bridge")["Options"]["com.docker.network.bridge.name"]  # its address serves as the node's
+    bridge = inspect("bridge")["Options"]["com.docker.network.bridge.name"]  # an address of ours, but no loopback
+    lab.address = next(it.ip for each in ifaddr.get_adapters() for it in each.ips if each.name == bridge)
     try:
         config = {"allowedMounts": [str(folder / "data")], "allowHostNetwork": True, "maxProcesses": 40}
-        config["hostIP"] = next(it.ip for each in ifaddr.get_adapters() for it in each.ips if each.name == bridge)
         agent = lab.up(gpus(1), allowedRuntimes=["docker", "default"], **config)
         # No job may inherit the agent's score. Any host lets us raise it, though not every host lets us lower it.
         Path(f"/proc/{agent.popen.pid}/oom_score_adj").write_text("7")
@@ -146,7 +149,7 @@ def test_a_gangs_port_is_published_on_the_nodes_address_alone_and_its_members_me
     lab.wait("gang-1", "Succeeded")
     first = lab.wait("gang-0", "Running")
     port = first["rendezvous"]["port"]
-    assert docker("port", first["containerID"], f"{port}/tcp") == f"{lab.node()['hostIP']}:{port}"
+    assert docker("port", first["containerID"], f"{port}/tcp") == f"{lab.address}:{port}"
 
 
 def test_more_namespaces_than_docker_has_pools_get_a_network_each_until_it_is_unused(monkeypatch):
