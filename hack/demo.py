@@ -65,6 +65,7 @@ def cluster(folder: Path, flags: list[str]) -> Iterator[None]:
             ours = f"--filter=label=yarn-operator.dev/cluster={identity}"
             if containers := quietly("docker", "ps", "--all", "--quiet", ours).split():
                 quietly("docker", "rm", "--force", *containers)
+            quietly("docker", "network", "prune", "--force", "--filter=label=yarn-operator.dev/network-of")
 
 
 def walk_through() -> None:

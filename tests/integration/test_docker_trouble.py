@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.integration.lab import device_ids, finish, shell_in, until
+from tests.integration.lab import device_ids, docker, finish, shell_in, until
 from tests.support import gpus
 
 REFUSAL = b"HTTP/1.1 500 Internal Server Error\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s"
@@ -97,6 +97,18 @@ def test_a_launch_outlasts_two_errors_from_docker(lab, relay):
     status = lab.run("job")
     assert (relay.refusals, status["attempt"], lab.containers("--all")) == ([], 1, [status["containerID"]])
     until(lambda: "hiccup" in lab.events("job").get("Retrying", ""))
+
+
+def test_a_launch_outlasts_the_removal_of_its_network_by_another_agent(lab, relay):
+    lab.up(gpus(1), env=relay.env)
+    relay.hold_creates = True
+    lab.submit("job")
+    until(lambda: relay.creates)
+    docker("network", "rm", docker("network", "ls", "--quiet", f"--filter=name=yarn_{lab.namespace}_"))
+    relay.hold_creates = False
+    relay.creates[0].set()
+    status = lab.serving("job")
+    assert (status["attempt"], lab.containers("--all")) == (1, [status["containerID"]])
 
 
 def test_work_bound_as_docker_goes_away_says_so_and_is_requeued(lab, relay):

@@ -7,8 +7,8 @@ All agents of one engine share these networks, and any of them removes those tha
 import asyncio
 import re
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network, ip_network
 from pathlib import Path
@@ -96,7 +96,18 @@ def _create_body(namespace: str, namespace_uid: str, subnet: IPv4Network, existi
 class Networks:
     def __init__(self, client: aiodocker.Docker, files: HostFiles) -> None:
         self._client, self._files = client, files
-        self._creating = asyncio.Lock()
+        self._creating, self._removing = asyncio.Lock(), asyncio.Lock()
+        self._starts = 0
+
+    @asynccontextmanager
+    async def kept(self) -> AsyncIterator[None]:
+        """Around a container's start. Until that is over, Docker takes the container's network to be unused."""
+        async with self._removing:
+            self._starts += 1
+        try:
+            yield
+        finally:
+            self._starts -= 1
 
     async def find(self, namespace_uid: str) -> Network | None:
         async with docker_call():
@@ -125,5 +136,6 @@ class Networks:
         raise LaunchError(FAILED, f"Docker cannot make the namespace's network: {problem}", transient=True)
 
     async def remove_unused(self) -> None:
-        async with docker_call():
-            await self._client.networks.prune(filters={"label": labels.NETWORK_OF, "until": f"{NEW_SECONDS}s"})
+        async with self._removing, docker_call():
+            if not self._starts:
+                await self._client.networks.prune(filters={"label": labels.NETWORK_OF, "until": f"{NEW_SECONDS}s"})

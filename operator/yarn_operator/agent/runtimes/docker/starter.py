@@ -67,8 +67,10 @@ class Starter:
                     await self._client.volumes.create({"Name": volume.name, "Driver": volume.driver})
         if launch.permitted is None:
             return
-        with self._mounts.guarding(await self._with_submounts(launch, launch.permitted), launch.owner.uid) as guarded:
-            container_id = await self._create_and_start(launch, guarded, folder)
+        permitted = await self._with_submounts(launch, launch.permitted)
+        async with self._networks.kept():
+            with self._mounts.guarding(permitted, launch.owner.uid) as guarded:
+                container_id = await self._create_and_start(launch, guarded, folder)
         if not await folder.has_started(lambda: is_live(container_id)):
             async with docker_call():
                 output = [each async for each in container_logs(self._client, container_id, LogRequest(tail=3))]
@@ -86,9 +88,7 @@ class Starter:
             async with asyncio.timeout(FILESYSTEM_SECONDS):
                 below = await in_own_thread(lambda: submounts(container.mounts + of_plugins, self._files))
         except TimeoutError:
-            message = (
-                "a filesystem below one of its read-only mounts does not answer: an admin must repair or unmount it"
-            )
+            message = "a filesystem below a read-only mount does not answer: an admin must repair or unmount it"
             raise LaunchError("MountDelayed", message, transient=True) from None
         return replace(permitted, container=container.but(mounts=container.mounts + below))
 
@@ -120,7 +120,7 @@ class Starter:
                 log.warning("This host does not let Docker lift the limit on locked memory, so jobs get its hard limit")
                 self._may_lock_memory = False
             elif network is None or network == await self._networks.find(launch.namespace_uid):
-                raise  # otherwise the network was removed as unused, a moment before the start
+                raise  # otherwise another agent of this engine has just removed the network as unused
             await _discard(container)
             return await self._create_and_start(launch, guarded, folder)
         try:
