@@ -85,6 +85,16 @@ def test_a_processor_with_no_tested_etcd_gets_a_newer_one_and_needs_the_mirror_o
     assert "secret" not in str(refusal.value)
 
 
+def test_a_download_goes_through_the_proxy(mirror, tmp_path, monkeypatch):
+    """The mirror's server is the proxy too. It takes the whole URL that a proxy is sent for a path."""
+    monkeypatch.setenv("HTTP_PROXY", mirror("3.5.21").mirror.removesuffix("/channel"))
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "")  # so that what the download adds to them is undone
+    (tmp_path / "http:").mkdir()
+    (tmp_path / "http:/mirror.invalid").symlink_to(tmp_path)
+    assert chosen(Source(mirror="http://mirror.invalid/channel")) == ("3.5", "1.34")
+
+
 @pytest.mark.parametrize(
     ("etcd", "kubernetes", "data", "is_snapshot", "complaint"),
     [
