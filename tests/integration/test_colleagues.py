@@ -17,10 +17,19 @@ import pytest
 from image import IMAGE, build, host_files
 from tests.integration.lab import SERVE, Lab, docker, inspect, shell_in, until
 from tests.support import gpus, require
+from yarn_operator.agent.admission import mount_guard
+from yarn_operator.agent.admission.policy import Permitted
+from yarn_operator.agent.config import AgentConfig
+from yarn_operator.agent.devices.ledger import Owner
 from yarn_operator.agent.node.host_files import OWN_FILES
+from yarn_operator.agent.runtimes.base import Launch
 from yarn_operator.agent.runtimes.docker import networks
 from yarn_operator.agent.runtimes.docker.client import connect_docker
+from yarn_operator.agent.runtimes.docker.runtime import DockerRuntime
+from yarn_operator.agent.runtimes.init.job_folder import InitProgram
 from yarn_operator.agent.runtimes.process.runtime import why_unavailable
+from yarn_operator.api.container import Container
+from yarn_operator.api.runtime_spec import DeviceRuntimeSpec
 
 CPU, CAP_NET_RAW = {"cpu": 1}, 13
 # `greet ADDRESS PORT WORD` answers each connection with the word. `greet ADDRESS PORT` prints a server's answer.
@@ -263,3 +272,27 @@ def test_the_namespaces_pod_security_level_is_honoured(lab):
     lab.job("user", SERVE, runAsUser=1234)
     found = shell_in(lab.serving("user"), "grep -E 'CapBnd|NoNewPrivs|Seccomp:' /proc/1/status").split()
     assert found == ["CapBnd:", "0" * 16, "NoNewPrivs:", "1", "Seccomp:", "2"]
+
+
+def test_an_agent_that_cannot_pin_mounts_keeps_them_read_only_too(lab, tmp_path, monkeypatch, request):
+    """As an agent without root does: Docker gets the paths themselves."""
+    monkeypatch.setattr(mount_guard, "sees_host_processes", lambda: False)
+    (point := tmp_path / "data/disk").mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", point], check=True)
+    request.addfinalizer(lambda: subprocess.run(["umount", "--lazy", point], check=True))
+    (point / "file").touch()
+    mounts = [{"hostPath": str(point.parent), "mountPath": "/m", "readOnly": True}]
+    container = Container(image=IMAGE, command=["sh", "-c", "ls /m/disk; touch /m/disk/new"], mounts=mounts)
+    owner = Owner(cluster="test", namespace="test", name="job", uid=str(uuid.uuid4()), attempt=1)
+
+    async def start():
+        async with connect_docker() as client:
+            config = AgentConfig(allowed_mounts=[str(point.parent)])
+            runtime = DockerRuntime(client, "unpinned", tmp_path, config, InitProgram(tmp_path / "init"))
+            await runtime.start(Launch(owner, Permitted(container, []), {}, [], DeviceRuntimeSpec()))
+            return (await runtime.inspect(owner.uid))[0].id
+
+    started = asyncio.run(start())
+    request.addfinalizer(lambda: docker("rm", "--force", started))
+    assert (docker("wait", started), docker("logs", started)) == ("1", "file")
+    assert str(point) in [each["Source"] for each in inspect(started)["Mounts"]]
