@@ -500,6 +500,10 @@ spec:
                 default: false
                 description: Stop it and keep it Pending. Can be changed.
                 type: boolean
+              requeueWhenNodeLost:
+                type: boolean
+                description: 'Run it elsewhere once its node is Lost, though it may then run twice. Left out: its queue
+                  decides. Can be changed.'
             required:
             - resources
             type: object
@@ -614,6 +618,10 @@ spec:
               imageReady:
                 type: boolean
                 description: Its node has its image. A gang starts once this is true of every member.
+              starting:
+                type: boolean
+                description: Its agent may have started it. This is written first, so a Scheduled job without it is known
+                  not to run.
               rendezvous:
                 properties:
                   rank:

@@ -525,6 +525,10 @@ spec:
                         default: false
                         description: Stop it and keep it Pending. Can be changed.
                         type: boolean
+                      requeueWhenNodeLost:
+                        type: boolean
+                        description: 'Run it elsewhere once its node is Lost, though it may then run twice. Left out:
+                          its queue decides. Can be changed.'
                     required:
                     - resources
                     type: object

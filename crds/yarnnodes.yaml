@@ -292,6 +292,13 @@ spec:
                     uid:
                       description: That allocation's UID.
                       type: string
+                    attempt:
+                      default: 1
+                      description: Which attempt it is.
+                      type: integer
+                    queue:
+                      type: string
+                      description: The queue that it was started in.
                     containerID:
                       type: string
                       description: 'Its container. Left out: it is a hold.'
@@ -305,6 +312,79 @@ spec:
                   - uid
                   type: object
                 type: array
+              endedAttempts:
+                description: 'Endings that the cluster has yet to record: of sweeps'' members, and after a restore of
+                  any allocation.'
+                items:
+                  properties:
+                    namespace:
+                      description: Its allocation's namespace.
+                      type: string
+                    name:
+                      description: Its allocation's name.
+                      type: string
+                    uid:
+                      description: Its allocation's UID.
+                      type: string
+                    attempt:
+                      description: Which attempt it was.
+                      type: integer
+                    earlierAttempts:
+                      default: 0
+                      description: The attempts of the allocations that this one retried.
+                      type: integer
+                    application:
+                      type: string
+                      description: 'The UID of the application that made it, or empty if none did. Left out: the node
+                        does not know.'
+                    phase:
+                      enum:
+                      - Pending
+                      - Scheduled
+                      - Allocated
+                      - Running
+                      - Succeeded
+                      - Failed
+                      type: string
+                      description: Succeeded or Failed; or Pending, if it was requeued.
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    exitCode:
+                      type: integer
+                      description: The program's exit code.
+                    container:
+                      type: string
+                      description: Its container's id.
+                    queue:
+                      type: string
+                      description: The queue that it ran in.
+                    pools:
+                      additionalProperties:
+                        type: string
+                      type: object
+                      description: The pool of each of its kinds of device.
+                      x-kubernetes-map-type: atomic
+                    startTime:
+                      format: date-time
+                      type: string
+                      description: When it started.
+                    completionTime:
+                      format: date-time
+                      type: string
+                      description: When it succeeded or failed.
+                  required:
+                  - namespace
+                  - name
+                  - uid
+                  - attempt
+                  - phase
+                  - reason
+                  type: object
+                type: array
+              cluster:
+                type: string
+                description: The identity of the cluster to which it has told all that it runs and ran.
               endpoint:
                 properties:
                   address:

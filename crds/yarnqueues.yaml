@@ -184,6 +184,10 @@ spec:
                 minimum: 1
                 type: integer
                 description: A longer deadline, or none, counts as this.
+              requeueWhenNodeLost:
+                type: boolean
+                description: 'Run its work elsewhere once a node is Lost, though it may then run twice. Left out: its
+                  parent''s, or false.'
               preemption:
                 properties:
                   protected:

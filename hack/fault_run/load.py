@@ -35,7 +35,8 @@ class Load:
         """Returns once `ending` is set and all the work has ended."""
         await until("a namespace", partial(self._create, "/api/v1", "Namespace", self._rig.namespace))
         for queue, gpus in GUARANTEES.items():
-            spec = {"capacity": [{"guaranteed": {GPU: gpus}}], "preemption": {"protected": queue == "resident"}}
+            spec: Json = {"capacity": [{"guaranteed": {GPU: gpus}}], "preemption": {"protected": queue == "resident"}}
+            spec["requeueWhenNodeLost"] = True  # the checker excuses a second copy only where a node was Lost
             await until("a queue", partial(self._create, API, "YarnQueue", queue, spec))
         async with asyncio.TaskGroup() as group:
             for node in NODES:

@@ -1,9 +1,11 @@
 """A node's life: what its agent reports, and what an admin can do to it."""
 
 import platform
+import re
+import shlex
 import signal
 
-from tests.integration.lab import GPU, device_ids, inspect, until
+from tests.integration.lab import GPU, device_ids, finish, inspect, until
 from tests.support import gpus, write_script
 
 
@@ -71,22 +73,30 @@ def test_decommission_waits_then_requeues_and_can_be_undone(lab):
     assert "decommissionStartTime" not in lab.node(state="Running")
 
 
-def test_a_lost_nodes_work_moves_and_its_old_copy_stops_when_it_returns(lab):
+def test_a_lost_nodes_work_waits_for_it_unless_it_may_run_twice(lab):
     lab.operator("--silent-seconds", 3, "--lost-seconds", 5)
-    agent = lab.agent(gpus(1), heartbeatSeconds=0.3)
-    old = lab.run("job")
-    lab.agent(gpus(1), "n2", heartbeatSeconds=0.3)
+    lab.create("YarnQueue", "default", {"userLimit": {"maximum": {GPU: 3}}})
+    agent = lab.agent(gpus(3), heartbeatSeconds=0.3)
+    stays, ends, moves = (lab.run(name) for name in ("stays", "ends", "moves"))
+    lab.agent(gpus(2), "n2", heartbeatSeconds=0.3)
     lab.node("n2", state="Running")
+    lab.submit("other")
+    lab.wait("other", "Pending", reason="UserLimit")
 
-    agent.popen.send_signal(signal.SIGSTOP)
-    until(lambda: lab.node_condition("Ready")["reason"] == "AgentSilent")
+    agent.stop(signal.SIGTERM)  # as for a reset of a GPU
+    finish(ends)
     lab.node(state="Lost")
-    new = lab.wait("job", "Running", nodeName="n2", attempt=2)
-    assert inspect(old["containerID"])["State"]["Running"]
+    other = lab.wait("other", "Running", nodeName="n2")
+    assert re.search(r"stays +allocation +default +Running,NodeLost", lab.yarn("apps"))
+    advice = lab.wait("moves", "Running", reason="NodeLost", attempt=1)["message"]
+    lab.kubectl(*shlex.split(advice.rpartition(": kubectl ")[2]))
+    moved = lab.wait("moves", "Running", nodeName="n2", attempt=2)
+    assert inspect(moves["containerID"])["State"]["Running"]
 
-    agent.popen.send_signal(signal.SIGCONT)
-    until(lambda: lab.containers("--all") == [new["containerID"]])
-    lab.node(state="Running")
+    agent.start()
+    lab.wait("ends", "Succeeded", attempt=1)
+    lab.wait("stays", "Running", reason="Started", attempt=1, containerID=stays["containerID"])
+    until(lambda: set(lab.containers()) == {each["containerID"] for each in (stays, other, moved)})
 
 
 def test_a_deleted_node_is_registered_again_and_keeps_its_work(lab):
@@ -113,3 +123,23 @@ def test_a_second_agent_under_one_name_is_refused(lab):
     first.stop(signal.SIGTERM)
     second.start()
     lab.node(simulated=False)
+
+
+def test_plugins_that_together_are_too_large_to_report_cost_only_the_largest(lab):
+    counts = {"acme.com/a": 500, "acme.com/b": 550, "acme.com/c": 600}
+    bulky = [{"name": "bulky:Bulky", "options": {"resource": name, "count": count}} for name, count in counts.items()]
+    lab.up(gpus(1), plugins=["nvidia", *bulky], rescanSeconds=3)
+    until(lambda: "acme.com/b is not offered" in lab.node_condition("PluginsWorking").get("message", ""))
+    assert "acme.com/c is not offered" in lab.node_condition("PluginsWorking")["message"]
+    assert set(lab.node()["capability"]) == {"cpu", "memory", GPU, "acme.com/a"}
+    lab.run("job", {GPU: 1, "acme.com/a": 1})
+
+
+def test_a_node_whose_report_is_refused_takes_no_work(lab):
+    lab.create("YarnNode", "n1", {"disabledDevices": [f"{i:0500}" for i in range(2400)]})
+    lab.operator()
+    lab.agent(gpus(1), plugins=[{"name": "bulky:Bulky", "options": {"resource": "acme.com/a", "count": 500}}])
+    until(lambda: lab.node_condition("Healthy").get("reason") == "ReportRefused")
+    lab.node(state="Unhealthy")
+    lab.patch("yarnnodes", "n1", disabledDevices=None)
+    assert lab.node(state="Running")["capability"]["acme.com/a"] == 500

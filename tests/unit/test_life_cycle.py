@@ -73,7 +73,16 @@ TABLE = {
     "bound": (seen(SCHEDULED), State.PULLING, do.Pull()),
     "downloading": (seen(SCHEDULED, pulling="1 of 9"), State.PULLING, writes("Scheduled", "Pulling")),
     "has its image": (seen(SCHEDULED, has_image=True), State.CLAIMING, do.ClaimDevices()),
-    "has its devices": (seen(SCHEDULED, CLAIM, has_image=True, claimed=True), State.STARTING, do.Start()),
+    "has its devices, and first says that it may run": (
+        seen(SCHEDULED, CLAIM, has_image=True, claimed=True),
+        State.STARTING,
+        do.WriteStatus(SCHEDULED.status.but(starting=True)),
+    ),
+    "has said so": (
+        seen(allocation("Scheduled", starting=True), CLAIM, has_image=True, claimed=True),
+        State.STARTING,
+        do.Start(),
+    ),
     "runs": (seen(SCHEDULED, CLAIM, LIVE), State.STARTING, writes("Running", "Started")),
     "goes on": (seen(RUNNING, CLAIM, LIVE), State.RUNNING, do.Wait()),
     "has a deadline": (
@@ -92,6 +101,24 @@ TABLE = {
         State.AWAITING_GANG,
         do.Wait(),
     ),
+    # The node was Lost, or the cluster was restored
+    "ran on while its node was Lost": (
+        seen(allocation("Running", reason="NodeLost"), CLAIM, LIVE),
+        State.RUNNING,
+        writes("Running", "Started"),
+    ),
+    "finished meanwhile": (
+        seen(allocation("Running", reason="NodeLost"), CLAIM, ended(0)),
+        State.COLLECTING,
+        do.RecordEnding,
+    ),
+    "a backup has it here, and it has gone": (
+        seen(RUNNING, restored=True),
+        State.RELEASING,
+        writes("Pending", "Restored"),
+    ),
+    "nor is it started again": (seen(SCHEDULED, restored=True), State.RELEASING, writes("Pending", "Restored")),
+    "a backup has it here, and it runs": (seen(RUNNING, CLAIM, LIVE, restored=True), State.RUNNING, do.Wait()),
     # Delays
     "a delay is explained": (seen(SCHEDULED, obstacle=obstacle(0)), State.PULLING, writes("Scheduled", "Retrying")),
     "and waited out": (seen(SAID_BUSY, obstacle=obstacle(5), retry_time=at(4)), State.PULLING, do.Wait(4)),

@@ -31,13 +31,6 @@ def test_an_agent_with_a_wrong_clock_is_fresh_once_it_renews():
     assert liveness.pulse("n") is Pulse.FRESH
 
 
-def test_only_a_lost_nodes_work_is_requeued():
-    work = [bound("job", "n", devices=["n-0"])]
-    assert plan(work, [node("n", 1)], listened(598)).moves == []
-    ((_, status),) = plan(work, [node("n", 1)], listened(600)).moves
-    assert (status.phase, status.attempt, status.node_name, status.devices) == ("Pending", 2, None, None)
-
-
 def test_a_new_leader_keeps_a_lost_node_lost():
     ((_, report),) = plan([], [node("n", 1, state="Lost")], listened(0, LONG_AGO)).nodes
     assert report.state == "Lost"

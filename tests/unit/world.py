@@ -23,6 +23,7 @@ class World:
         self.nodes, self.now = nodes, NOW
         self.allocations, self.queues, self.applications = {}, {}, {}
         self.cluster = YarnCluster(metadata={"name": "cluster"}, spec=cluster)
+        self.liveness = None
         self.others, self.usage = {}, {}
         self.pulling = set()  # the gang members whose images have not arrived
         self.preempted = []  # every (victim, preemptor), by name
@@ -63,7 +64,9 @@ class World:
         others = {"queues": list(self.queues.values()), "applications": list(self.applications.values())}
         others["namespaces"] = [Namespace(metadata={"name": user}) for user in self.users]
         others |= {"usage": list(self.usage.values()), **self.others}
-        return plan(list(self.allocations.values()), self.nodes, now=self.now, cluster=self.cluster, **others)
+        return plan(
+            list(self.allocations.values()), self.nodes, self.liveness, now=self.now, cluster=self.cluster, **others
+        )
 
     def decide(self, crash_after=None):
         """One pass of the operator. Returns whether it wrote anything to an allocation."""

@@ -1,8 +1,9 @@
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yarn_operator.agent.admission.ids import HostUids
+from yarn_operator.agent.archive.journal import Journal
 from yarn_operator.agent.archive.logs import LogArchive
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.devices.allocator import Allocator
@@ -11,6 +12,8 @@ from yarn_operator.agent.devices.ledger import Ledger
 from yarn_operator.agent.node.host_files import HostFiles
 from yarn_operator.agent.runtimes.registry import Runtimes
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
+from yarn_operator.api.cluster import Identity
+from yarn_operator.api.node import YarnNode
 from yarn_operator.api.quantity import Amounts
 from yarn_operator.api.queue import QueuePreemption, YarnQueue
 from yarn_operator.kube.cache import Cache
@@ -43,15 +46,26 @@ class NodeContext:
     port_address: str  # where containers' ports are published
     host_uids: HostUids
     archive: LogArchive
-    cluster: str = ""
+    journal: Journal
+    nodes: Cache[YarnNode]  # its own alone
+    identity: Identity = field(default_factory=Identity)
+
+    @property
+    def cluster(self) -> str:
+        return self.identity.uid
+
+    @property
+    def awaits_report(self) -> bool:
+        """While this holds, the operator binds nothing here. So whatever is bound here comes from a backup."""
+        return any(each.awaits_report(self.identity) for each in self.nodes)
 
     async def identify_cluster(self) -> None:
         found = await cluster_identity(self.api, self.namespace)
-        if self.cluster not in ("", found):
+        if self.cluster not in ("", found.uid):
             # Nothing that we have cached or watch can be trusted: even its versions may have gone backwards.
             log.warning("The cluster has been restored or replaced, so this agent starts afresh")
             raise Restart
-        self.cluster = found
+        self.identity = found
 
     async def grace_cap(self, queue: str) -> int:
         try:

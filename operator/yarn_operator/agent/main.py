@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import aiodocker
 
 from yarn_operator.agent.admission.ids import HostUids
+from yarn_operator.agent.archive.journal import Journal
 from yarn_operator.agent.archive.logs import LogArchive
 from yarn_operator.agent.attempts.actions import State
 from yarn_operator.agent.attempts.worker import Worker
@@ -123,11 +124,13 @@ class Agent:
             port_address=address_for_ports(config.host_ip or own_address, own_address),
             host_uids=HostUids(folder / "uids.json"),
             archive=LogArchive(folder / "logs"),
+            journal=Journal(folder / "journal.db"),
+            nodes=nodes,
         )
         # Hosts that were cloned from one image may differ in their addresses alone.
         identity = f"{own_address}, {socket.gethostname()}:{folder}"
         self._heartbeat = Heartbeat(api, namespace, name, identity, config.heartbeat_seconds)
-        self._reporter = NodeReporter(self._node, nodes, host, self._scripts)
+        self._reporter = NodeReporter(self._node, host, self._scripts)
 
     async def run(self) -> None:
         api, setup = self._node.api, self._setup

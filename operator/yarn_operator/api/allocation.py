@@ -29,7 +29,7 @@ from yarn_operator.api.requirement import DeviceRequirement, Requirement
 from yarn_operator.api.runtime_spec import DeviceRuntimeSpec, RuntimeName
 
 POD_NOT_BOUND = "PodNotBound"
-STOPPING, INPUT_LOST = "Stopping", "InputLost"
+STOPPING, INPUT_LOST, NODE_LOST = "Stopping", "InputLost", "NodeLost"
 EARLIER_ATTEMPTS = f"{GROUP}/earlier-attempts"
 MAX_TRIED_NODES = 16
 _Text = Annotated[str, Field(max_length=253)]
@@ -93,6 +93,9 @@ class AllocationSpec(Model):
     """How long after its end the allocation is deleted, with its container. Left out: never. Can be changed."""
     suspend: bool = False
     """Stop it and keep it Pending. Can be changed."""
+    requeue_when_node_lost: bool | None = None
+    """Run it elsewhere once its node is Lost, though it may then run twice. Left out: its queue decides. Can be
+    changed."""
 
     @property
     def amounts(self) -> Amounts:
@@ -225,6 +228,8 @@ class AllocationStatus(Model):
     """It is bound, but does not start until the rest of its gang is."""
     image_ready: bool | None = None
     """Its node has its image. A gang starts once this is true of every member."""
+    starting: bool | None = None
+    """Its agent may have started it. This is written first, so a Scheduled job without it is known not to run."""
     rendezvous: Rendezvous | None = None
     """How the members of its gang find each other."""
     previous_run: PreviousRun | None = None
@@ -261,6 +266,10 @@ class AllocationStatus(Model):
     """The program's exit code. Left out after an end: it is unknown."""
     conditions: Conditions = []
     """For `kubectl wait`: Scheduled, Allocated, Running, Succeeded, Failed and Finished."""
+
+    @property
+    def waits_for_lost_node(self) -> bool:
+        return self.reason == NODE_LOST and self.phase.active
 
     def says(self, reason: str, message: str) -> bool:
         return (self.reason, self.message) == (reason, message[:MAX_MESSAGE])

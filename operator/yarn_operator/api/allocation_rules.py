@@ -5,7 +5,7 @@ from pydantic.alias_generators import to_camel
 from yarn_operator.api.base import Json, Model, rules_when_made
 from yarn_operator.api.names import RESOURCE_NAME
 
-MUTABLE_FIELDS = ("priority", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
+MUTABLE_FIELDS = ("priority", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend", "requeueWhenNodeLost")
 
 RESOURCE_RULES = rules_when_made(
     (

@@ -1,6 +1,7 @@
 """YarnCluster: the root of the queue tree, and the report on the whole."""
 
-from typing import Annotated
+from datetime import UTC, datetime
+from typing import Annotated, NamedTuple
 
 from pydantic import ConfigDict, Field
 
@@ -8,6 +9,17 @@ from yarn_operator.api.base import AGE, Column, Conditions, Model, Resource, rul
 from yarn_operator.api.queue import AllocationLimits, Quantities
 
 CLUSTER = "cluster"
+
+
+class Identity(NamedTuple):
+    """Of the ConfigMap that stands for the cluster. A restore makes that anew."""
+
+    uid: str = ""
+    created: datetime = datetime.min.replace(tzinfo=UTC)
+
+    def is_newer_than(self, resource: Resource) -> bool:
+        """If so, the resource may come from a backup."""
+        return resource.metadata.creation_timestamp <= self.created
 
 
 class ClusterSpec(AllocationLimits):

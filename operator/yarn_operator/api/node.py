@@ -7,7 +7,9 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 
 from yarn_operator.api.base import AGE, GROUP, Column, Conditions, Model, Moment, Resource, Seconds, rules
+from yarn_operator.api.cluster import Identity
 from yarn_operator.api.container import PortNumber
+from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.names import LEADER_LEASE, whole_device
 from yarn_operator.api.quantity import Quantity
 
@@ -95,6 +97,10 @@ class UnknownWork(Model):
     """Its allocation's NAMESPACE/NAME, in the cluster that started it."""
     uid: str
     """That allocation's UID."""
+    attempt: int = 1
+    """Which attempt it is."""
+    queue: str | None = None
+    """The queue that it was started in."""
     container_id: str | None = Field(default=None, alias="containerID")
     """Its container. Left out: it is a hold."""
     devices: list[str] = []
@@ -144,6 +150,10 @@ class AgentReport(Model):
     """The containers and host processes that run here. One whose allocation was deleted is listed until it is gone."""
     unknown_work: list[UnknownWork] = []
     """What runs here from before a restore, or for another cluster. It goes on until it ends or an admin stops it."""
+    ended_attempts: list[EndedAttempt] = []
+    """Endings that the cluster has yet to record: of sweeps' members, and after a restore of any allocation."""
+    cluster: str | None = None
+    """The identity of the cluster to which it has told all that it runs and ran."""
     endpoint: Endpoint | None = None
     """Where its agent listens."""
     host_ip: str | None = Field(default=None, alias="hostIP")
@@ -201,3 +211,9 @@ class YarnNode(Resource):
     """The admin's settings for the node."""
     status: NodeStatus = NodeStatus()
     """What its agent and the operator report."""
+
+    def awaits_report(self, identity: Identity) -> bool:
+        """Whether it comes from a backup, and its agent has yet to say what it has run since."""
+        if self.status.cluster is None:
+            return self.status.endpoint is not None and self.metadata.creation_timestamp < identity.created
+        return self.status.cluster != identity.uid

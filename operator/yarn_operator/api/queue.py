@@ -78,6 +78,8 @@ class QueueSpec(AllocationLimits):
     """For allocations with no activeDeadlineSeconds."""
     max_deadline_seconds: Deadline | None = None
     """A longer deadline, or none, counts as this."""
+    requeue_when_node_lost: bool | None = None
+    """Run its work elsewhere once a node is Lost, though it may then run twice. Left out: its parent's, or false."""
     preemption: QueuePreemption = QueuePreemption()
     """Who may be stopped for whom."""
 

@@ -45,6 +45,11 @@ class Liveness:
                 beat.silence += elapsed
             self._heartbeats[name] = beat
 
+    def heard_from(self, name: str) -> None:
+        """Its agent has written something. Its Lease would tell us so only at the next listing."""
+        if beat := self._heartbeats.get(name):
+            beat.heard, beat.silence = True, 0
+
     def knows(self, name: str) -> bool:
         return name in self._heartbeats
 

@@ -19,7 +19,7 @@ from prometheus_client.core import Metric
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Namespace, Resource, now
-from yarn_operator.api.cluster import YarnCluster
+from yarn_operator.api.cluster import Identity, YarnCluster
 from yarn_operator.api.crds import KINDS
 from yarn_operator.api.node import YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
@@ -33,6 +33,7 @@ from yarn_operator.controller.liveness import Liveness
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.plan import changes_the_rules, make_plan, make_quick_plan
 from yarn_operator.controller.pod_writes import can_serve_pods
+from yarn_operator.controller.sweep_members import DeletedMembers
 from yarn_operator.controller.writer import RETRY_SECONDS, Writer
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import Api, ApiError, connect
@@ -79,6 +80,8 @@ class Controller:
         self._nodes: Cache[YarnNode] = self._caches[YarnNode]
         self._writer = Writer(api, election, self._caches, self._plan_again_in)
         self._secrets = SecretsService(api, namespace, self._caches[YarnTicket])
+        self._identity = Identity()
+        self._deleted_members = DeletedMembers()
         self._follower: Follower | None = None
         self._unfollowed: dict[str, None] = {}  # the UIDs of allocations that have changed, in order
         self._rules_changed = True
@@ -92,8 +95,17 @@ class Controller:
             return
         if isinstance(changed, DeviceAllocation) and self._leading_since:
             self._unfollowed[changed.uid] = None
+        if isinstance(before, DeviceAllocation) and self._leading_since:
+            self._note_allocation(before, self._allocations.get(before.uid))
         self._rules_changed |= changes_the_rules(before, after)
         self._plan_again_in(0)
+
+    def _note_allocation(self, before: DeviceAllocation, after: DeviceAllocation | None) -> None:
+        if after is None:
+            self._deleted_members.add(before)
+        elif before.status.waits_for_lost_node and after.status.phase.active and not after.status.waits_for_lost_node:
+            self._liveness.heard_from(after.status.node_name or "")
+            self._rules_changed = True
 
     def _plan_again_in(self, seconds: float) -> None:
         self._full_pass_due = min(self._full_pass_due, time.monotonic() + seconds)
@@ -129,6 +141,7 @@ class Controller:
                 for cache in self._caches.values():  # the last leader's final writes may not have reached our watch
                     await at_start(cache.relist)
                 await at_start(self._read_leases)
+                await at_start(self._read_identity)
                 self._leading_since = now()
                 metrics.LEADER.set(1)
                 group.create_task(self._keep_identity())
@@ -140,13 +153,18 @@ class Controller:
         finally:
             await self._election.resign()
 
+    async def _read_identity(self) -> None:
+        if (found := await cluster_identity(self._api, self._namespace)) != self._identity:
+            self._identity, self._rules_changed = found, True
+            self._changed.set()
+
     async def _keep_identity(self) -> None:
         while True:
+            await asyncio.sleep(IDENTITY_SECONDS)
             try:
-                await cluster_identity(self._api, self._namespace)
+                await self._read_identity()
             except ApiError as error:
                 log.warning("%s", error)
-            await asyncio.sleep(IDENTITY_SECONDS)
 
     async def _read_leases(self) -> None:
         # Listed, not watched: a watch can stall for longer than a node may be silent.
@@ -174,6 +192,8 @@ class Controller:
 
     def _picture(self) -> Picture:
         return Picture(
+            identity=self._identity,
+            deleted_members=list(self._deleted_members.uncounted(self._caches[YarnApplication], self._identity)),
             leading_since=self._leading_since,
             allocations=list(self._allocations),
             too_large=self._writer.too_large.now(),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.base import condition, find_condition
+from yarn_operator.api.cluster import Identity
 from yarn_operator.api.node import NodeState, NodeWorkload, OperatorReport, YarnNode
 from yarn_operator.api.quantity import MEMORY, is_device, to_quantities, to_quantity
 from yarn_operator.controller.liveness import Pulse
@@ -26,7 +27,8 @@ class Standing(NamedTuple):
         """Why the node takes no new work, as a waiting allocation hears it."""
         if self.reason == READY:
             return None
-        return {"AgentSilent": "silent", "Unschedulable": "unschedulable"}.get(self.reason, self.state.lower())
+        words = {"AgentSilent": "silent", "Unschedulable": "unschedulable", "Restoring": "yet to report"}
+        return words.get(self.reason, self.state.lower())
 
 
 def is_lost(node: YarnNode, pulse: Pulse) -> bool:
@@ -35,7 +37,7 @@ def is_lost(node: YarnNode, pulse: Pulse) -> bool:
 
 
 def standing(
-    node: YarnNode, pulse: Pulse, bound: Sequence[DeviceAllocation], orphans: Sequence[NodeWorkload]
+    node: YarnNode, pulse: Pulse, bound: Sequence[DeviceAllocation], orphans: Sequence[NodeWorkload], identity: Identity
 ) -> Standing:
     was, has_work = node.status.state, bool(bound or orphans)
     health = find_condition(node.status.conditions, "Healthy")
@@ -44,13 +46,17 @@ def standing(
     if not has_work and (not node.status.capability or (was is NodeState.NEW and pulse is not Pulse.FRESH)):
         return Standing(NodeState.NEW, "NoAgent", "its agent has not reported yet")
     if is_lost(node, pulse):
-        return Standing(NodeState.LOST, "Lost", "its agent has long been silent, so its work was requeued")
+        advice = f"start the agent or, if the host is off, run `kubectl delete yarnnode {node.name}`"
+        waiting = f", and its jobs wait for it: {advice}" if bound else ""
+        return Standing(NodeState.LOST, "Lost", f"its agent has long been silent{waiting}")
     if node.spec.decommission:
         return Standing(NodeState.DECOMMISSIONING, "Decommissioning", _drain_message(pulse, bound, orphans))
     if pulse is Pulse.SILENT:
         return Standing(NodeState.UNHEALTHY, "AgentSilent", "its agent does not renew its Lease; check that it runs")
     if health and health.status == "False":
         return Standing(NodeState.UNHEALTHY, health.reason or "Unhealthy", health.message)
+    if node.awaits_report(identity):
+        return Standing(NodeState.UNHEALTHY, "Restoring", "its agent has yet to say what it has run since the backup")
     if node.spec.unschedulable:
         return Standing(NodeState.RUNNING, "Unschedulable", "spec.unschedulable is set")
     return Standing(NodeState.RUNNING, READY, "it takes new work")

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Json, Model, Namespace, Resource
-from yarn_operator.api.cluster import YarnCluster
+from yarn_operator.api.cluster import Identity, YarnCluster
+from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.node import OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.pods import DeviceClass, Node, Pod, PodDisruptionBudget, ResourceClaim
@@ -30,6 +31,8 @@ class Picture:
     cluster: YarnCluster | None = None
     usage: Sequence[YarnUsage] = ()
     tickets: Sequence[YarnTicket] = ()
+    identity: Identity = field(default_factory=Identity)
+    deleted_members: Sequence[EndedAttempt] = ()  # that their applications have yet to count
     leading_since: datetime | None = None
     too_large: Collection[str] = ()  # the UIDs of waiting allocations whose status etcd has refused
     sees_pods: bool = False

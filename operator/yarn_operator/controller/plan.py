@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from yarn_operator.api.allocation import INPUT_LOST, AllocationStatus, DeviceAllocation, Eviction, Phase
+from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Eviction, Phase
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import GROUP, Namespace, Resource, find_condition
 from yarn_operator.api.cluster import CLUSTER, ClusterSpec, YarnCluster
-from yarn_operator.api.node import NodeState, NodeWorkload, OperatorReport, YarnNode
+from yarn_operator.api.node import NodeWorkload, OperatorReport, YarnNode
 from yarn_operator.api.node_attribute import NodeAttribute
 from yarn_operator.api.pods import Node
 from yarn_operator.api.queue import YarnQueue
@@ -17,10 +17,13 @@ from yarn_operator.api.usage import YarnUsage
 from yarn_operator.controller.attributes import resolve
 from yarn_operator.controller.gang_start import start_gangs
 from yarn_operator.controller.liveness import Liveness, Pulse
+from yarn_operator.controller.lost_nodes import LostNodes, requeued
 from yarn_operator.controller.nodes import report, standing
-from yarn_operator.controller.picture import Move, Picture, Plan
+from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.pods import Pods
+from yarn_operator.controller.restore import Restore
 from yarn_operator.controller.stopping import orphaned_workloads
+from yarn_operator.controller.sweep_members import sweeps_of
 from yarn_operator.controller.sweeps import Sweep
 from yarn_operator.controller.usage import accounted_until, end_of_day, is_long_behind, next_step
 from yarn_operator.scheduling.decisions import Bind, Decision, Evict, Start, Wait
@@ -52,8 +55,9 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     for node in picture.nodes:
         name, pulse = node.name, liveness.pulse(node.name)
         all_orphans += (orphans := orphaned_workloads(node, pulse, by_uid))
-        standings[name] = state = standing(node, pulse, busy[name], orphans)
-        hosts.append(Host(node, attributes[name], state.closed, bool(busy[name]), pods.room_on(name), orphans))
+        standings[name] = state = standing(node, pulse, busy[name], orphans, picture.identity)
+        has_work = not all(each.status.waits_for_lost_node for each in busy[name])
+        hosts.append(Host(node, attributes[name], state.closed, has_work, pods.room_on(name), orphans))
     default_queues = {
         each.name: each.metadata.annotations.get(f"{GROUP}/default-queue", "") for each in picture.namespaces
     }
@@ -61,7 +65,14 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     known = [
         each for each in picture.allocations if each.status.phase.active or each.metadata.namespace in default_queues
     ]
-    known = [each for each in known if each.uid not in picture.too_large]
+    restore = Restore(picture, lost := LostNodes(picture, liveness))
+    sweeps = sweeps_of(picture, restore, lost)
+    withheld = {*picture.too_large, *(each.uid for sweep in sweeps.values() for each in sweep.superseded)}
+    known = [
+        each
+        for each in known
+        if each.status.phase is not Phase.PENDING or not (each.uid in withheld or restore.takes_over(each, plan))
+    ]
     settings = picture.cluster.spec if picture.cluster else ClusterSpec()
     scheduler = Scheduler(known, hosts, picture.queues, picture.applications, default_queues, settings, now, pods.terms)
 
@@ -74,14 +85,18 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
         if not node.status.shows(wanted):
             plan.nodes.append((node, wanted))
         for job in bound.pop(node.name, []):
-            _take_back_if_due(plan, job, node, wanted)
+            if node.name in lost:
+                plan.moves += lost.moves_for(job.allocation, now)
+            else:
+                _take_back_if_due(plan, job, node, wanted)
     for name, work in bound.items():
         # A live agent registers its node again, so only a silent one's deleted node is gone for good.
         if liveness.knows(name) and liveness.pulse(name) is not Pulse.FRESH:
-            plan.moves += [_lost(each.allocation, f"{name} was deleted", now) for each in work]
+            plan.moves += [requeued(each.allocation, f"{name} was deleted", now) for each in work]
 
     taken_back = {allocation.uid for allocation, status in plan.moves if status.eviction or not status.phase.active}
-    decisions = {job: it for job, it in scheduler.run(taken_back).items() if job.allocation.uid not in taken_back}
+    moved = {allocation.uid for allocation, _ in plan.moves}
+    decisions = {job: it for job, it in scheduler.run(taken_back).items() if job.allocation.uid not in moved}
     for job, decision in decisions.items():
         _carry_out(plan, job, decision)
     start_gangs(plan, picture, [job for job, decision in decisions.items() if isinstance(decision, Start)])
@@ -90,7 +105,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     _answer_tickets(plan, picture.tickets, scheduler)
     plan.reports += [(each, status) for each, status in attribute_statuses if status != each.status]
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
-    uncounted = _advance_applications(plan, picture, reports)
+    uncounted = _advance_applications(plan, picture, sweeps, reports)
     if not _is_catching_up(plan, picture):
         uncounted |= _account(plan, picture, all_orphans)
         plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
@@ -98,7 +113,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
         plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
     elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
         plan.reports.append((picture.cluster, whole))
-    plan.follower = Follower(scheduler)
+    plan.follower = None if restore.is_under_way else Follower(scheduler)  # a quick pass would hold nothing back
     return plan
 
 
@@ -123,29 +138,25 @@ def _rules_in(resource: Resource | None) -> object:
         # A device that is being released can wait: work that is bound to it meanwhile waits on the node.
         devices = [(it.resource, it.id, it.pool, it.attributes, it.is_usable(resource.spec)) for it in status.devices]
         offer = status.capability, status.runtimes, devices, status.reported_attributes
-        return resource.spec, resource.metadata.labels, offer, find_condition(status.conditions, "Healthy")
+        history = status.cluster, status.unknown_work
+        return resource.spec, resource.metadata.labels, offer, history, find_condition(status.conditions, "Healthy")
     if isinstance(resource, Node):
         return resource.spec, resource.metadata.labels
     return resource and getattr(resource, "spec", resource.metadata.annotations)
 
 
-def _advance_applications(plan: Plan, picture: Picture, reports: Reports) -> set[str]:
+def _advance_applications(plan: Plan, picture: Picture, sweeps: Mapping[str, Sweep], reports: Reports) -> set[str]:
     """Returns the UIDs of the members whose ends their applications have yet to count."""
-    owned: dict[str, list[DeviceAllocation]] = defaultdict(list)
     names: dict[str, set[str]] = defaultdict(set)
-    for allocation in picture.allocations:
+    for allocation in picture.allocations if sweeps else ():
         names[allocation.metadata.namespace].add(allocation.name)
-        for owner in allocation.metadata.owner_references:
-            if allocation.spec.application == owner.name:
-                owned[f"{allocation.metadata.namespace}/{owner.uid}"].append(allocation)
     uncounted: set[str] = set()
     for application in picture.applications:
         status, user = reports.application(application), application.metadata.namespace
-        if application.spec.template:
-            sweep = Sweep(application, owned[f"{user}/{application.uid}"])
+        if sweep := sweeps.get(application.uid):
             status = sweep.report(status, names[user])
             plan.created += [(DeviceAllocation, each) for each in sweep.to_create(names[user], MEMBERS_PER_PASS)]
-            plan.expired += sweep.to_stop()
+            plan.expired += sweep.superseded
             uncounted |= sweep.uncounted
         if status != application.status:
             plan.reports.append((application, status))
@@ -230,22 +241,12 @@ def _evicted(allocation: DeviceAllocation, evict: Evict, queue: Queue, now: date
     return status.but(eviction=eviction)
 
 
-def _lost(allocation: DeviceAllocation, cause: str, now: datetime) -> Move:
-    status = allocation.status
-    if allocation.spec.reads_input_once and status.container_id:
-        message = f"{cause}, and its input cannot be read a second time: submit it again"
-        return allocation, status.moved(Phase.FAILED, INPUT_LOST, message, completion_time=now)
-    return allocation, status.requeued("NodeLost", cause)
-
-
 def _take_back_if_due(plan: Plan, job: Job, node: YarnNode, wanted: OperatorReport) -> None:
     allocation, status = job.allocation, job.status
     start, decommission = wanted.decommission_start_time, node.spec.decommission
-    if wanted.state is NodeState.LOST:
-        plan.moves.append(_lost(allocation, f"the agent on {node.name} went silent", plan.now))
-    elif status.eviction:
+    if status.eviction:
         return
-    elif allocation.spec.suspend:
+    if allocation.spec.suspend:
         _carry_out(plan, job, Evict(SUSPENDED.reason, SUSPENDED.message))
     elif start and decommission and plan.has_passed(start, decommission.timeout_seconds):
         _carry_out(plan, job, Evict("NodeDecommissioned", f"{node.name} is being decommissioned"))

@@ -34,6 +34,8 @@ class _Span(NamedTuple):
 def _spans(allocations: Iterable[DeviceAllocation], since: datetime | None) -> Iterable[_Span]:
     for each in allocations:
         status = each.status
+        if status.waits_for_lost_node:  # its host may be off
+            continue
         if status.start_time and (since is None or (status.completion_time or NEVER) > since):
             for resource, amount in each.amounts.items():
                 key = each.metadata.namespace, status.queue or "", resource, (status.pools or {}).get(resource, "")

@@ -1,10 +1,13 @@
 """A cluster's identity is the UID of a ConfigMap. It tells a deleted allocation from another cluster's."""
 
+from datetime import datetime
+
+from yarn_operator.api.cluster import Identity
 from yarn_operator.api.names import IDENTITY_CONFIG_MAP
 from yarn_operator.kube.client import CONFLICT, FORBIDDEN, UNREACHABLE, Api, ApiError
 
 
-async def cluster_identity(api: Api, namespace: str) -> str:
+async def cluster_identity(api: Api, namespace: str) -> Identity:
     """Makes one if there is none. An agent with the least rights cannot, and waits for the operator."""
     collection = f"/api/v1/namespaces/{namespace}/configmaps"
     while not (found := await api.find(f"{collection}/{IDENTITY_CONFIG_MAP}")):
@@ -15,4 +18,4 @@ async def cluster_identity(api: Api, namespace: str) -> str:
                 raise ApiError(UNREACHABLE, f"the operator has yet to make {namespace}/{IDENTITY_CONFIG_MAP}") from None
             if error.status != CONFLICT:
                 raise
-    return str(found["metadata"]["uid"])
+    return Identity(found["metadata"]["uid"], datetime.fromisoformat(found["metadata"]["creationTimestamp"]))

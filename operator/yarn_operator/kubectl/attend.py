@@ -41,6 +41,7 @@ class _Attendant:
         self._stdin, self._tty = container.get("stdin", False), container.get("tty", False)
         self._attempts: dict[int, _Attempt] = {}  # those that have run, by number
         self._said = ""
+        self._told_of_loss: str | None = None
 
     def _remark(self, text: str) -> None:
         if text != self._said:
@@ -98,6 +99,9 @@ class _Attendant:
     def exit_code(self) -> int:
         while True:
             status = self._next_status()
+            if status.get("reason") == "NodeLost" and status.get("message") != self._told_of_loss:
+                self._told_of_loss = status.get("message")
+                say(headline(self._name, status))
             if number := self._unread():
                 self._read(number, status["phase"] in FINISHED or status.get("attempt", 1) > number)
             if status["phase"] in FINISHED and not self._unread():

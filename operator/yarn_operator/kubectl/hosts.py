@@ -82,5 +82,5 @@ def revoke_host(
     print(f"{name} revoked", flush=True)
     say(
         "The API server refuses it within 10 s. Its containers may still run.\n"
-        f"Its work is requeued once it is Lost, or once it is silent and you run: kubectl delete yarnnode {name}"
+        f"Once they are stopped, this requeues its work: kubectl delete yarnnode {name}"
     )

@@ -123,6 +123,8 @@ def _app_row(item: Json, members: list[Json], causes: dict[str, str]) -> Json:
     stopping = [each for each in members if each.get("status", {}).get("reason") == "Stopping"]
     if stopping and len(stopping) == running:
         state = ",".join(filter(None, ["Stopping", causes.get(stopping[0]["metadata"].get("uid"))]))
+    if any(each.get("reason") == "NodeLost" and "nodeName" in each for each in statuses):
+        state += ",NodeLost"
     return {
         "NAMESPACE": item["metadata"]["namespace"],
         "NAME": item["metadata"]["name"],

@@ -48,6 +48,6 @@ def drain(
                 if version.get("status", {}).get("state") == "Decommissioned":
                     break
                 ready = condition(version, "Ready")
-                if ready.get("reason") == "Decommissioning" and ready.get("message") != last_said:
+                if ready.get("reason") in ("Decommissioning", "Lost") and ready.get("message") != last_said:
                     say(f"{name}: {(last_said := ready.get('message'))}")
         print(f"yarnnode/{name} drained", flush=True)

@@ -66,6 +66,10 @@ class Queue:
         return 2**31 if limit is None else limit
 
     @cached_property
+    def requeues_when_node_lost(self) -> bool:
+        return bool(self._inherited(lambda spec: spec.requeue_when_node_lost))
+
+    @cached_property
     def grant(self) -> Grant:
         return Grant(
             default_deadline_seconds=self._inherited(lambda spec: spec.default_deadline_seconds),

@@ -66,8 +66,9 @@ class Work:
         self._add(placements, 1)
 
     def take_in(self, job: Job) -> Placed | None:
-        """Counts it where its status says that it is bound."""
-        if job.status.phase.active and (host := self.hosts.get(job.status.node_name or "")):
+        """Counts it where it is bound. A job that waits for a Lost node must not use up its owner's limits."""
+        host = self.hosts.get(job.status.node_name or "") if job.status.phase.active else None
+        if host and not (host.closed and job.status.waits_for_lost_node):
             self.start([placed := Placed(job, host, job.status.pools or {})])
             return placed
         return None

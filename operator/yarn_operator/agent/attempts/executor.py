@@ -26,9 +26,11 @@ from yarn_operator.agent.attempts.actions import (
 from yarn_operator.agent.attempts.launcher import Launcher, note_obstacle
 from yarn_operator.agent.attempts.observation import Observation
 from yarn_operator.agent.attempts.states import RETRY_SECONDS, WAITING_FOR_DEVICES
+from yarn_operator.agent.attempts.statuses import RESTORED
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.devices.cdi import can_express
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
+from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.kube.client import ApiError
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Executor:
             case Wait(seconds):
                 return seconds
             case WriteStatus(status) if allocation:
+                self._journal_if_ended(allocation, status)
                 await node.write(allocation, status)
                 return POLL_SECONDS if status.reason == "Pulling" else 0  # a pull's progress changes all the time
             case Pull() if allocation:
@@ -101,6 +104,12 @@ class Executor:
             case _:
                 raise AssertionError(f"{action} does not suit what was observed")
         return 0
+
+    def _journal_if_ended(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
+        """Before the status is written, as from then on the allocation may be deleted."""
+        ran = status.previous_run and status.previous_run.attempt == allocation.status.attempt
+        if status.phase.finished or (status.phase is Phase.PENDING and ran and status.reason != RESTORED):
+            self._node.journal.add_own(EndedAttempt.of(allocation, status), self._node.cluster)
 
     async def _published(self, allocation: DeviceAllocation, status: AllocationStatus) -> AllocationStatus:
         allocator, spec = self._node.allocator, status.runtime_spec

@@ -54,6 +54,7 @@ class Observation:
     host_ip: str
     boot_time: datetime
     allocation: DeviceAllocation | None = None
+    restored: bool = False  # the allocation comes from a backup, and may have left this node since
     absence: Absence | None = None
     claim: Claim | None = None
     workloads: list[Workload] | None = field(default_factory=list)  # None: the runtime does not answer

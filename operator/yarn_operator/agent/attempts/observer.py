@@ -38,6 +38,7 @@ class Observer:
             host_ip=node.host_ip,
             boot_time=boot_time(),
             allocation=allocation,
+            restored=node.awaits_report,
             absence=self._absence,
             claim=claim,
             workloads=workloads,

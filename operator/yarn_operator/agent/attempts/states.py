@@ -63,6 +63,8 @@ def next_action(seen: Observation, now: datetime) -> Step:
         return Step(State.RELEASING, Release()) if claim else Step(State.DONE, Wait())
     if attempt_here > status.attempt:
         return Step(State.STARTING, WriteStatus(statuses.adopted(status, attempt_here)))
+    if seen.restored and not (workload or claim):
+        return Step(State.RELEASING, WriteStatus(statuses.not_here(status)))
     if claim and claim.owner.attempt < status.attempt:
         return _blocked(seen, allocation, State.CLAIMING, now) or Step(State.RELEASING, Release())
     if workload and workload.never_started:
@@ -75,6 +77,8 @@ def next_action(seen: Observation, now: datetime) -> Step:
             return Step(State.RUNNING, Adopt(owner, held, spec.runtime, spec.is_hold, terms))
     if ending := find_ending(seen, allocation, workload, now):
         return _end(seen, allocation, workload, ending, now)
+    if status.waits_for_lost_node:
+        return Step(State.RUNNING, WriteStatus(statuses.back_again(status)))
     if status.phase is Phase.SCHEDULED:
         return _launch(seen, allocation, workload, now)
     if allocation.spec.is_hold and not seen.progress.published:
@@ -126,7 +130,11 @@ def _launch(seen: Observation, allocation: DeviceAllocation, workload: Workload 
         return Step(State.PULLING, Pull())
     if status.awaiting_gang:
         return Step(State.AWAITING_GANG, Wait() if status.image_ready else WriteStatus(statuses.ready(status)))
-    return Step(State.STARTING, Start()) if progress.claimed else Step(State.CLAIMING, ClaimDevices())
+    if not progress.claimed:
+        return Step(State.CLAIMING, ClaimDevices())
+    if spec.container and not status.starting:  # should this node now go silent, the operator knows that it may run
+        return Step(State.STARTING, WriteStatus(statuses.starting(status)))
+    return Step(State.STARTING, Start())
 
 
 def _stop(seen: Observation, claim: Claim, workload: Workload, ending: Ending, now: datetime) -> Step:

@@ -8,10 +8,28 @@ from yarn_operator.agent.devices.ledger import Ending
 from yarn_operator.agent.runtimes.base import Workload
 from yarn_operator.api.allocation import STOPPING, AllocationStatus, DeviceAllocation, Phase
 
+RESTORED = "Restored"
+
 
 def delayed(status: AllocationStatus, reason: str, message: str) -> AllocationStatus:
     """A member of a gang that was ready no longer is."""
     return status.moved(Phase.SCHEDULED, reason, message, image_ready=None)
+
+
+def starting(status: AllocationStatus) -> AllocationStatus:
+    return status.but(starting=True)
+
+
+def back_again(status: AllocationStatus) -> AllocationStatus:
+    """Takes back the operator's word that the node is Lost."""
+    reason = "Started" if status.phase is Phase.RUNNING else status.phase.value
+    return status.moved(status.phase, reason, f"the agent on {status.node_name} is back, and it goes on")
+
+
+def not_here(status: AllocationStatus) -> AllocationStatus:
+    """The operator finds out what became of it, once every node has reported."""
+    message = f"the backup has it on {status.node_name}, which no longer has it"
+    return status.requeued(RESTORED, message).but(previous_node=None)
 
 
 def ready(status: AllocationStatus) -> AllocationStatus:
@@ -23,7 +41,9 @@ def started(
 ) -> AllocationStatus:
     claim = seen.claim
     devices = claim.refs if claim else []
-    status = allocation.status.but(devices=devices, runtime_spec=claim and claim.spec, host_ip=seen.host_ip)
+    status = allocation.status.but(
+        devices=devices, runtime_spec=claim and claim.spec, host_ip=seen.host_ip, starting=None
+    )
     held = ", ".join(device.id for device in devices) or "no devices"
     if workload is None or allocation.spec.container is None:
         return status.moved(Phase.ALLOCATED, "Allocated", f"holds {held}", start_time=now.replace(microsecond=0))
@@ -61,5 +81,5 @@ def ended(
 def adopted(status: AllocationStatus, attempt: int) -> AllocationStatus:
     message = "a restore undid its requeue, so the later attempt is adopted"
     kept = {name: getattr(status, name) for name in ("queue", "grant", "node_name", "pools", "rendezvous")}
-    fresh = status.requeued("Adopted", message).but(attempt=attempt, previous_node=None, **kept)
+    fresh = status.requeued("Adopted", message).but(attempt=attempt, previous_node=None, starting=True, **kept)
     return fresh.moved(Phase.SCHEDULED, "Adopted", message)

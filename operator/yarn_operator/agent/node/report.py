@@ -9,6 +9,7 @@ from functools import partial
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.devices.allocator import describe
 from yarn_operator.agent.node.attributes import host_attributes
+from yarn_operator.agent.node.ended_attempts import EndedAttempts
 from yarn_operator.agent.node.machine import Machine
 from yarn_operator.agent.node.scripts import Scripts
 from yarn_operator.agent.node.unknown_work import advice, stop_unknown, unknown_work
@@ -19,13 +20,13 @@ from yarn_operator.api.node import (
     STOP_UNKNOWN,
     AgentReport,
     Endpoint,
+    NodeDevice,
     NodeWorkload,
     PortRange,
     Stopping,
     YarnNode,
 )
 from yarn_operator.api.quantity import to_quantities
-from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, MERGE_PATCH, ApiError
 from yarn_operator.support.waiting import until_set
 
@@ -34,24 +35,47 @@ log = logging.getLogger(__name__)
 MANAGER = "yarn-agent"
 RETRY_SECONDS = 1
 PAUSE_SECONDS = 0.1
+INVALID = 422
+MAX_DEVICE_BYTES = 2**20  # etcd takes 1.5 MiB of one object
 
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
+def _within_bounds(devices: list[NodeDevice]) -> tuple[list[NodeDevice], list[str]]:
+    """Leaves out the resources whose devices take the most space, until the rest fit. It also says which."""
+    sizes: Counter[str] = Counter()
+    for device in devices:
+        sizes[device.resource] += len(device.model_dump_json(exclude_none=True).encode())
+    problems = []
+    while sizes.total() > MAX_DEVICE_BYTES:
+        ((resource, _),) = sizes.most_common(1)
+        del sizes[resource]
+        problems.append(
+            f"{resource} is not offered, as this node's devices take more than {MAX_DEVICE_BYTES >> 10} KiB to report:"
+            " have its plugin give fewer devices or attributes"
+        )
+    return [each for each in devices if each.resource in sizes], problems
+
+
 class NodeReporter:
-    def __init__(self, node: NodeContext, nodes: Cache[YarnNode], host: Machine, scripts: Scripts) -> None:
+    def __init__(self, node: NodeContext, host: Machine, scripts: Scripts) -> None:
         self.stale = asyncio.Event()
         self.reported = asyncio.Event()
         self.endpoint: Endpoint | None = None
         self._node = node
-        self._nodes = nodes
+        self._nodes = node.nodes
+        self._ended = EndedAttempts(node)
         self._host = host
         self._scripts = scripts
         self._host_attributes = host_attributes(node.files) | ({"simulated": "true"} if host.simulated else {})
 
     async def keep_reporting(self) -> None:
+        self._ended.load()
+        await asyncio.gather(self._ended.keep_confirming(self.stale.set), self._report_when_stale())
+
+    async def _report_when_stale(self) -> None:
         while True:
             self.stale.clear()
             try:
@@ -71,9 +95,22 @@ class NodeReporter:
             await self._obey(current)
         report = self._build(current)
         if not current.status.shows(report):
-            await self._nodes.apply_status(current, report, MANAGER)
+            try:
+                await self._nodes.apply_status(current, report, MANAGER)
+            except ApiError as error:
+                if error.is_too_large or error.status == INVALID:
+                    await self._report_refusal(current, error)
+                raise
             self._record_news(current, report)
         self.reported.set()
+
+    async def _report_refusal(self, current: YarnNode, error: ApiError) -> None:
+        """Or the node would go on taking work by its last report."""
+        message = f"the API server refuses this node's report: {error}"
+        unwell = condition(current.status.conditions, "Healthy", False, "ReportRefused", message)
+        kept = {name: getattr(current.status, name) for name in ("capability", "cluster", "workloads", "unknown_work")}
+        if not current.status.shows(report := AgentReport(**kept, endpoint=self.endpoint, conditions=[unwell])):
+            await self._nodes.apply_status(current, report, MANAGER)
 
     async def _obey(self, current: YarnNode) -> None:
         """These annotations are requests, and come off first, so that they cannot apply to what comes later."""
@@ -98,13 +135,14 @@ class NodeReporter:
     def _build(self, current: YarnNode) -> AgentReport:
         node, scripts = self._node, self._scripts
         config, runtimes, plugins = node.config, node.runtimes, node.inventory.plugins
-        devices = [describe(*each) for each in node.allocator.survey(node.cluster)]
+        devices, left_out = _within_bounds([describe(*each) for each in node.allocator.survey(node.cluster)])
+        problems = [each.problem for each in plugins if each.problem] + left_out
         usable = Counter(device.resource for device in devices if device.is_usable(current.spec))
         attributes = self._host_attributes.copy()
         for source in (*(each.node_attributes for each in plugins), config.attributes, scripts.attributes):
             attributes |= source
 
-        unknown = unknown_work(node)
+        unknown, ended = unknown_work(node), self._ended.listed()
         illnesses = {
             "DockerUnavailable": runtimes.outage,
             "DockerDiskFull": runtimes.health_problem,
@@ -124,6 +162,8 @@ class NodeReporter:
             reported_attributes={f"{REPORTED_PREFIX}/{name}": value for name, value in attributes.items()},
             workloads=list(self._workloads()),
             unknown_work=unknown,
+            ended_attempts=ended,
+            cluster=node.cluster if self._has_told_all() else current.status.cluster,
             endpoint=self.endpoint,
             host_ip=node.host_ip,
             gang_ports=[PortRange(first=first, last=last) for first, last in config.gang_ports],
@@ -132,10 +172,16 @@ class NodeReporter:
                 check("Healthy", *next((each for each in illnesses.items() if each[1]), ("", None))),
                 check("WorkKnown", "UnknownWork", advice(node.node_name, unknown)),
                 check("RuntimesOffered", "RuntimeUnavailable", runtimes.withheld),
-                check("PluginsWorking", "PluginFailed", "; ".join(each.problem for each in plugins if each.problem)),
+                check("PluginsWorking", "PluginFailed", "; ".join(problems)),
                 check("AttributesReported", "ScriptFailed", scripts.attribute_problem),
             ],
         )
+
+    def _has_told_all(self) -> bool:
+        """Each allocation that a backup has here must first be found here, or requeued."""
+        node = self._node
+        in_doubt = (each.status.phase.active and not node.ledger.get(each.uid) for each in node.allocations)
+        return self._ended.all_are_listed and not node.runtimes.outage and not (node.awaits_report and any(in_doubt))
 
     def _workloads(self) -> Iterator[NodeWorkload]:
         """The operator counts these after their allocations are deleted."""

@@ -26,6 +26,8 @@ def unknown_work(node: NodeContext) -> list[UnknownWork]:
         UnknownWork(
             name=f"{owner.namespace}/{owner.name}",
             uid=owner.uid,
+            attempt=owner.attempt,
+            queue=claim.terms.queue if (claim := node.ledger.get(owner.uid)) and claim.terms else None,
             container_id=source.id if isinstance(source, Workload) else None,
             devices=[each.id for each in devices],
         )

@@ -1,0 +1,116 @@
+"""Lists the endings that the cluster may lack in the node's status, until the operator has recorded them.
+
+Normally those are of sweeps' members, which may be deleted before their application has counted them. After a restore
+they are all that has ended here since the backup.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime
+from itertools import islice
+
+from yarn_operator.agent.context import NodeContext
+from yarn_operator.agent.devices.ledger import Owner
+from yarn_operator.agent.node.machine import boot_time
+from yarn_operator.agent.runtimes.base import ExitCause, Workload, WorkloadState
+from yarn_operator.api.allocation import DeviceAllocation, Phase
+from yarn_operator.api.application import YarnApplication
+from yarn_operator.api.ended_attempt import EndedAttempt
+from yarn_operator.api.members import MemberName, uncounted
+from yarn_operator.kube.client import ApiError
+
+log = logging.getLogger(__name__)
+
+MAX_LISTED = 500
+CHECK_SECONDS = 2
+Key = tuple[str, int]
+
+
+def ending_of(owner: Owner, workload: Workload, booted: datetime) -> EndedAttempt:
+    """For a workload that ended with no allocation bound here."""
+    cause, code = workload.exit.cause, workload.exit.code
+    if cause is ExitCause.STOPPED or (cause is ExitCause.UNRECORDED and code != 0 and workload.started < booted):
+        phase, reason = Phase.PENDING, "Interrupted"
+    elif code == 0 and cause is not ExitCause.INPUT_CUT:
+        phase, reason = Phase.SUCCEEDED, "Completed"
+    else:
+        phase, reason = Phase.FAILED, "Error"
+    return EndedAttempt(
+        **owner.model_dump(exclude={"cluster"}),
+        phase=phase,
+        reason=reason,
+        exit_code=code,
+        container=workload.id,
+        start_time=workload.started.replace(microsecond=0),
+        completion_time=workload.finished.replace(microsecond=0),
+    )
+
+
+class EndedAttempts:
+    def __init__(self, node: NodeContext) -> None:
+        self._node = node
+        self._noted: set[str] = set()  # workloads, by id
+        self._from_before: set[str] = set()  # the UIDs that may have ended before a restore
+        self._unfinished: set[str] | None = None  # the allocations that were so when we first had to know
+
+    def load(self) -> None:
+        self._node.journal.load(self._node.cluster)
+        self._from_before |= {uid for uid, _ in self._node.journal.unconfirmed}
+
+    def listed(self) -> list[EndedAttempt]:
+        """Call it together with `unknown_work`, so that a workload that ends moves from that list to this at once."""
+        node = self._node
+        for workload in node.runtimes.snapshot:
+            owner, is_new = workload.owner, workload.state is WorkloadState.ENDED and workload.id not in self._noted
+            if is_new and owner and owner.cluster != node.cluster and not node.allocations.get(owner.uid):
+                self._noted.add(workload.id)
+                if not node.journal.has(owner.uid, owner.attempt):
+                    self._from_before.add(owner.uid)
+                    node.journal.add(ending_of(owner, workload, boot_time()))
+        return list(islice(node.journal.unconfirmed.values(), MAX_LISTED))
+
+    @property
+    def all_are_listed(self) -> bool:
+        return len(self._node.journal.unconfirmed) <= MAX_LISTED
+
+    async def keep_confirming(self, on_change: Callable[[], None]) -> None:
+        journal = self._node.journal
+        while True:
+            try:
+                attempts = list(journal.unconfirmed.values())
+                lacking = await self._lacked_by_applications(attempts)
+                older = [it for it in attempts if it.key not in lacking and it.uid in self._from_before]
+                lacking |= await self._lacked_by_allocations(older)
+                if known := [each for each in attempts if each.key not in lacking]:
+                    journal.confirm(known, self._node.cluster)
+                    on_change()
+            except ApiError as error:
+                log.warning("Cannot check which endings the cluster has: %s", error)
+            await asyncio.sleep(CHECK_SECONDS)
+
+    async def _lacked_by_applications(self, attempts: list[EndedAttempt]) -> set[Key]:
+        by_path = defaultdict(list)
+        for each in attempts:
+            if each.application != "" and (member := MemberName.parse(each.name)):
+                by_path[YarnApplication.path(each.namespace, member.application)].append(each)
+        lacking: set[Key] = set()
+        for path, own in by_path.items():
+            if found := await self._node.api.find(path):
+                application = YarnApplication.model_validate(found)
+                lacking |= {each.key for each in uncounted(application, own, self._node.identity)}
+        return lacking
+
+    async def _lacked_by_allocations(self, attempts: list[EndedAttempt]) -> set[Key]:
+        """Only a restored cluster can have an unfinished allocation for an attempt that has ended."""
+        node, lacking = self._node, set()
+        if attempts and self._unfinished is None:
+            pages = node.api.pages(DeviceAllocation.path(), "status.phase!=Succeeded,status.phase!=Failed")
+            self._unfinished = {each["metadata"]["uid"] async for page in pages for each in page["items"]}
+        for each in attempts:
+            if each.uid in (self._unfinished or ()):
+                found = await node.api.find(DeviceAllocation.path(each.namespace, each.name), each.uid)
+                if found and each.is_news_to(DeviceAllocation.model_validate(found)):
+                    lacking.add(each.key)
+        return lacking

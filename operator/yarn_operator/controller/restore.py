@@ -1,0 +1,106 @@
+"""After a restore, the cluster is behind its nodes. Restored work waits until each node has said what it ran.
+
+An agent requeues the restored allocations that it no longer has. Each Pending one is then matched by its UID: it gets
+the ending that a node reports, or is bound to the node that runs it. sweeps.py matches members by their names.
+"""
+
+from collections import defaultdict
+
+from yarn_operator.api.allocation import AllocationSpec, AllocationStatus, DeviceAllocation, Phase, PreviousRun
+from yarn_operator.api.base import Resource
+from yarn_operator.api.ended_attempt import EndedAttempt
+from yarn_operator.api.node import STOP_UNKNOWN, UnknownWork, YarnNode
+from yarn_operator.api.queue import DEFAULT_QUEUE
+from yarn_operator.controller.lost_nodes import LostNodes, if_it_is_off
+from yarn_operator.controller.picture import Picture, Plan
+from yarn_operator.scheduling.decisions import Wait
+from yarn_operator.scheduling.explain import some
+
+RESTORING = "Restoring"
+
+
+def copy_running(name: str, node: str) -> Wait:
+    """For unknown work that has the name, NAMESPACE/NAME, of a job that would start."""
+    command = f"kubectl annotate yarnnode {node} {STOP_UNKNOWN}={name}"
+    return Wait("CopyRunning", f"{name} still runs on {node} from before a restore; an admin can stop it: {command}")
+
+
+def _ended(status: AllocationStatus, node: str, ended: EndedAttempt) -> AllocationStatus:
+    if not ended.phase.finished:  # so that YARN_ATTEMPT tells it to look for a checkpoint
+        ran = PreviousRun(attempt=ended.attempt, node_name=node)
+        return status.but(attempt=ended.attempt + 1, previous_run=ran)
+    code = "" if ended.exit_code is None else f" with code {ended.exit_code}"
+    return status.moved(
+        ended.phase,
+        ended.reason,
+        f"it ended{code} on {node}, which the restored cluster had not recorded",
+        node_name=node,
+        attempt=ended.attempt,
+        queue=ended.queue or status.queue,
+        pools=ended.pools,
+        reservation=None,
+        container_id=ended.container,
+        exit_code=ended.exit_code,
+        start_time=ended.start_time,
+        completion_time=ended.completion_time,
+    )
+
+
+def _adopted(status: AllocationStatus, node: YarnNode, work: UnknownWork) -> AllocationStatus:
+    return status.moved(
+        Phase.SCHEDULED,
+        "Adopted",
+        f"bound to {node.name}, which started it before the restore",
+        node_name=node.name,
+        attempt=work.attempt,
+        queue=work.queue or status.queue or DEFAULT_QUEUE,
+        pools={each.resource: each.pool for each in node.status.devices if each.id in work.devices},
+        reservation=None,
+        starting=True,
+    )
+
+
+class Restore:
+    def __init__(self, picture: Picture, lost: LostNodes) -> None:
+        self._identity, self._lost = picture.identity, lost
+        self._unheard = [each.name for each in picture.nodes if each.awaits_report(picture.identity)]
+        self._running: dict[str, list[tuple[YarnNode, UnknownWork]]] = defaultdict(list)  # by NAMESPACE/NAME
+        self._ended: dict[str, list[tuple[str, EndedAttempt]]] = defaultdict(list)  # by UID
+        for node in picture.nodes:
+            for work in node.status.unknown_work:
+                self._running[work.name].append((node, work))
+            for ended in node.status.ended_attempts:
+                self._ended[ended.uid].append((node.name, ended))
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._unheard or self._running)
+
+    def wait_for_nodes(self, resource: Resource, spec: AllocationSpec, queue: str | None) -> Wait | None:
+        if not (self._unheard and self._identity.is_newer_than(resource)):
+            return None
+        if not (nodes := [each for each in self._unheard if not self._lost.may_run_again(each, spec, queue)]):
+            return None
+        message = f"the cluster was restored, and {some(nodes)} must first say what has run since the backup"
+        return Wait(RESTORING, f"{message}. {if_it_is_off(nodes[0])}")
+
+    def takes_over(self, allocation: DeviceAllocation, plan: Plan) -> bool:
+        """Whether this Pending allocation is not for the scheduler. If so, the plan gets what becomes of it."""
+        name, status = f"{allocation.metadata.namespace}/{allocation.name}", allocation.status
+        if name not in self._running and not self._identity.is_newer_than(allocation):
+            return False
+        if news := [each for each in self._ended.get(allocation.uid, ()) if each[1].is_news_to(allocation)]:
+            node_name, ended = max(news, key=lambda each: (each[1].phase.finished, each[1].attempt))
+            plan.moves.append((allocation, _ended(status, node_name, ended)))
+            return True
+        wait, copies = self.wait_for_nodes(allocation, allocation.spec, status.queue), self._running.get(name, [])
+        own = [(node, work) for node, work in copies if work.uid == allocation.uid and work.attempt >= status.attempt]
+        if own and not wait:
+            plan.moves.append((allocation, _adopted(status, *max(own, key=lambda each: each[1].attempt))))
+            return True
+        nodes = (it.name for it, _ in copies if not self._lost.may_run_again(it.name, allocation.spec, status.queue))
+        wait = wait or next((copy_running(name, each) for each in nodes), None)
+        if wait and not status.says(wait.reason, wait.message):
+            told = status.moved(Phase.PENDING, wait.reason, wait.message, reservation=None)
+            plan.explanations.append((allocation, told))
+        return wait is not None

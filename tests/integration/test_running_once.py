@@ -1,0 +1,126 @@
+"""Nothing that has finished runs again, and nothing runs twice at once: not after a delete, and not after a restore."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from image import IMAGE
+from tests.integration.lab import GPU, Lab, docker, until
+from tests.integration.test_outages import command
+from tests.support import gpus
+
+
+class Runs:
+    """Each job notes its start in a folder of the host, and then waits until it is let go."""
+
+    def __init__(self, folder):
+        self.folder = folder / "runs"
+        self.folder.mkdir()
+
+    def container(self, name):
+        script = f"echo {name} >>/runs/started; until [ -e /runs/{name} ]; do sleep 0.1; done"
+        mounts = [{"hostPath": str(self.folder), "mountPath": "/runs"}]
+        return {"image": IMAGE, "command": ["sh", "-c", script], "mounts": mounts, "terminationGracePeriodSeconds": 0}
+
+    def sweep(self, lab, member=None, **spec):
+        member = {"resources": {GPU: 1}, "container": self.container("s$JOB_COMPLETION_INDEX"), **(member or {})}
+        lab.create("YarnApplication", "s", {"template": {"spec": member}, **spec})
+
+    def let_go(self, *names):
+        for name in names:
+            (self.folder / name).touch()
+
+    def started(self):
+        file = self.folder / "started"
+        return Counter(file.read_text().split() if file.exists() else ())
+
+
+def test_a_member_that_is_deleted_before_it_is_counted_does_not_run_again(lab):
+    runs, operator = Runs(lab.folder), lab.operator()
+    lab.agent(gpus(2), allowedMounts=[str(runs.folder)])
+    runs.sweep(lab, completions=2, parallelism=1)
+    lab.wait("s-0", "Running")
+    operator.stop(signal.SIGTERM)
+    runs.let_go("s0", "s1")
+    lab.wait("s-0", "Succeeded")
+    lab.delete("s-0")
+    until(lambda: not lab.containers("--all"))
+    operator.start()
+    lab.wait("s", plural="yarnapplications", completedIndexes="0-1")
+    assert runs.started() == {"s0": 1, "s1": 1}
+    until(lambda: not lab.node().get("endedAttempts"))
+
+
+@pytest.mark.timeout(400)
+def test_after_a_restore_every_job_has_run_once(tmp_path, request):
+    """The host that ran them comes back later than an idle one, which could have taken them all."""
+    state, backup, runs = tmp_path / "state", tmp_path / "backup.tar.gz", Runs(tmp_path)
+    lab, busy, idle = Lab(state, state / "bin", tmp_path), f"busy-{os.getpid()}", f"idle-{os.getpid()}"
+
+    @request.addfinalizer
+    def clean_up():
+        for process in reversed(lab.processes):
+            process.stop(signal.SIGTERM)
+            print(process.output())
+        for node in (busy, idle):
+            if left := docker("ps", "-aq", f"--filter=label=yarn-operator.dev/node={node}").split():
+                docker("rm", "--force", *left)
+
+    def start_up():
+        up = lab.start("up", "--state-dir", state, "--node-name", "head")
+        until(lambda: "Ready." in up.output(), 150)
+        return up
+
+    def submit(name):
+        lab.create("DeviceAllocation", name, {"resources": {GPU: 1}, "container": runs.container(name)})
+
+    up = start_up()
+    agents = {name: lab.agent(gpus(8), name, allowedMounts=[str(runs.folder)]) for name in (busy, idle)}
+    for name in agents:
+        lab.node(name, state="Running")
+    lab.patch("yarnnodes", idle, unschedulable=True)
+    submit("gone")
+    lab.wait("gone", "Running")
+    lab.patch("yarnnodes", busy, unschedulable=True)
+    lab.node(busy, state="Running")
+    until(lambda: lab.node_condition("Ready", busy)["reason"] == "Unschedulable")
+    runs.sweep(lab, {"ttlSecondsAfterFinished": 0}, completions=5, parallelism=2)
+    for name in ("done", "goes-on", "never"):
+        submit(name)
+    lab.wait("s", plural="yarnapplications", pendingCount=2)
+    assert command("backup", backup, "--state-dir", state)[0] == 0
+
+    lab.patch("deviceallocations", "never", suspend=True)
+    lab.patch("yarnnodes", busy, unschedulable=False)
+    runs.let_go("gone", "done", "s0", "s1", "s2")
+    lab.wait("s", plural="yarnapplications", completedIndexes="0-2")
+    for name in ("gone", "done"):
+        lab.wait(name, "Succeeded")
+    lab.delete("gone")
+    running = lab.wait("goes-on", "Running")
+    until(lambda: {"s3", "s4"} <= set(runs.started()))
+    agents[busy].stop(signal.SIGTERM)
+    up.stop(signal.SIGTERM)
+    runs.let_go("s3")  # it ends with nobody watching
+    assert command("restore", backup, "--state-dir", state)[0] == 0
+
+    start_up()
+    for name in agents:
+        lab.patch("yarnnodes", name, unschedulable=False)
+    until(lambda: lab.node_condition("Ready", idle)["reason"] == "Ready", 60)
+    submit("new")
+    lab.wait("new", "Running", nodeName=idle)
+    until(lambda: f"and {busy} must first say" in lab.wait("never", "Pending", reason="Restoring")["message"])
+
+    agents[busy].start()
+    lab.wait("goes-on", "Running", containerID=running["containerID"], attempt=1)
+    for name in ("gone", "done"):
+        lab.wait(name, "Succeeded", exitCode=0, nodeName=busy)
+    lab.wait("never", "Running")
+    lab.wait("s", plural="yarnapplications", completedIndexes="0-3")
+    runs.let_go("s4")
+    lab.wait("s", plural="yarnapplications", completedIndexes="0-4")
+    assert runs.started() == dict.fromkeys(["gone", "done", "goes-on", "never", "new", "s0", "s1", "s2", "s3", "s4"], 1)
+    until(lambda: not lab.node(busy).get("endedAttempts"))
