@@ -120,7 +120,7 @@ spec:
                 description: When the operator first saw spec.decommission.
               conditions:
                 description: Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered,
-                  AttributesReported and WorkKnown.
+                  AttributesReported, WorkKnown and ClockInSync.
                 items:
                   properties:
                     type:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from yarn_operator.api.clock import clock
+
 GROUP = "yarn-operator.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -28,8 +30,8 @@ WIRE_FORMAT = ConfigDict(
 
 
 def now() -> datetime:
-    """The time to the second, as Kubernetes keeps it."""
-    return datetime.now(UTC).replace(microsecond=0)
+    """The cluster's time to the second, as Kubernetes keeps it."""
+    return clock.now().replace(microsecond=0)
 
 
 def rules(*pairs: tuple[str, str]) -> Json:

@@ -164,7 +164,7 @@ class AgentReport(Model):
     """The hardware is made up, by --simulate."""
     conditions: Conditions = []
     """Ready says whether it takes new work. The agent's are Healthy, PluginsWorking, RuntimesOffered,
-    AttributesReported and WorkKnown."""
+    AttributesReported, WorkKnown and ClockInSync."""
 
 
 class OperatorReport(Model):

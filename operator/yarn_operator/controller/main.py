@@ -8,7 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from math import inf
 from typing import Any
@@ -19,6 +19,7 @@ from prometheus_client.core import Metric
 from yarn_operator.api.allocation import DeviceAllocation
 from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.base import Namespace, Resource, now
+from yarn_operator.api.clock import clock
 from yarn_operator.api.cluster import Identity, YarnCluster
 from yarn_operator.api.crds import KINDS
 from yarn_operator.api.node import YarnNode
@@ -176,7 +177,7 @@ class Controller:
 
         before = {name: self._liveness.pulse(name) for name in names if self._liveness.knows(name)}
         previous, self._leases_read_at = self._leases_read_at, time.monotonic()
-        self._liveness.observe(renewals, self._leases_read_at - previous, datetime.now(UTC))
+        self._liveness.observe(renewals, self._leases_read_at - previous, clock.now())
         if before != {name: self._liveness.pulse(name) for name in names}:
             self._rules_changed = True
             self._changed.set()
@@ -256,7 +257,7 @@ class Controller:
             self._rules_changed = True  # the room that it counts on may be gone
             return
         if plan.next_due:
-            self._plan_again_in((plan.next_due - datetime.now(UTC)).total_seconds())
+            self._plan_again_in((plan.next_due - clock.now()).total_seconds())
         self._writer.report(plan)
         if await self._writer.move(plan, STALE * max(1, took)):
             self._follower = plan.follower

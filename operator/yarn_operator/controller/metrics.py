@@ -2,13 +2,13 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
 from yarn_operator.api.base import find_condition
+from yarn_operator.api.clock import clock
 from yarn_operator.api.node import NodeState
 from yarn_operator.api.quantity import CPU, to_amounts
 from yarn_operator.controller.picture import Picture
@@ -25,7 +25,7 @@ _WAITS = Histogram("yarn_wait_seconds", "How long an attempt waited to be bound.
 def _waited(allocation: DeviceAllocation) -> float:
     unbound = find_condition(allocation.status.conditions, "Scheduled") if allocation.status.attempt > 1 else None
     since = (unbound and unbound.last_transition_time) or allocation.metadata.creation_timestamp
-    return max(0, (datetime.now(UTC) - since).total_seconds())
+    return max(0, (clock.now() - since).total_seconds())
 
 
 def count_move(allocation: DeviceAllocation, new: AllocationStatus) -> None:

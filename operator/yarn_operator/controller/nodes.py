@@ -43,7 +43,7 @@ def standing(
     health = find_condition(node.status.conditions, "Healthy")
     if node.spec.decommission and not has_work:
         return Standing(NodeState.DECOMMISSIONED, "Decommissioned", "it is empty; remove spec.decommission to use it")
-    if not has_work and (not node.status.capability or (was is NodeState.NEW and pulse is not Pulse.FRESH)):
+    if not has_work and (not (node.status.capability or health) or (was is NodeState.NEW and pulse is not Pulse.FRESH)):
         return Standing(NodeState.NEW, "NoAgent", "its agent has not reported yet")
     if is_lost(node, pulse):
         advice = f"start the agent or, if the host is off, run `kubectl delete yarnnode {node.name}`"

@@ -6,9 +6,9 @@ import socket
 import time
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from yarn_operator.api.base import Json
+from yarn_operator.api.clock import clock
 from yarn_operator.api.names import LEADER_LEASE
 from yarn_operator.kube.backoff import LONGEST_SECONDS, Backoff
 from yarn_operator.kube.client import Api
@@ -76,7 +76,7 @@ class _Lease:
             "spec": {
                 "holderIdentity": self._identity,
                 "leaseDurationSeconds": max(1, round(self._seconds)),
-                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+                "renewTime": clock.now().strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
         method, path = ("PUT", self._path) if known else ("POST", self._collection)

@@ -6,11 +6,13 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 
 import aiohttp
 from pydantic_core import from_json
 
 from yarn_operator.api.base import Json
+from yarn_operator.api.clock import clock
 from yarn_operator.kube.backoff import Backoff, retry_after
 from yarn_operator.kube.credentials import Configuration, Credentials
 from yarn_operator.kube.errors import TOO_MANY_REQUESTS, UNAUTHORIZED, UNREACHABLE, ApiError
@@ -66,6 +68,7 @@ class Transport:
             used = await self.credentials.fresh()
             if method != "GET" and self.before_write:
                 await self.before_write(path)
+            asked_at = time.monotonic()
             with self._as_api_error(used):
                 async with self._session.request(
                     method,
@@ -81,6 +84,8 @@ class Transport:
                 ) as response:
                     if response.status < 300:
                         self.credentials.accepted()
+                        if date := response.headers.get("Date"):
+                            clock.observe(parsedate_to_datetime(date), asked_at)
                         yield response
                         return
                     error = await self._error_in(response, f"{method} {path}")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
 from yarn_operator.agent.admission.environment import with_environment
@@ -20,6 +20,7 @@ from yarn_operator.agent.errors import ImageGone, LaunchError
 from yarn_operator.agent.runtimes.base import Launch, RuntimeUnavailable
 from yarn_operator.api.allocation import DeviceAllocation, Phase
 from yarn_operator.api.base import Metadata, Namespace
+from yarn_operator.api.clock import clock
 from yarn_operator.api.container import Container
 from yarn_operator.api.quantity import MEMORY
 from yarn_operator.kube.client import ApiError
@@ -31,7 +32,7 @@ LOCAL_IMAGE_SECONDS = 0.1
 
 
 def note_obstacle(progress: Progress, reason: str, message: str, requeue_reason: str, pause: float = 0) -> None:
-    now = datetime.now(UTC)
+    now = clock.now()
     progress.obstacle = Obstacle(reason, message, progress.obstacle.since if progress.obstacle else now, requeue_reason)
     progress.retry_time = now + timedelta(seconds=pause)
 

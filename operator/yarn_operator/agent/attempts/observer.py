@@ -1,6 +1,7 @@
 """Gathers an Observation from the cache, the ledger, the runtime and the API server."""
 
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 from yarn_operator.agent.attempts.observation import Absence, Observation, Obstacle, Progress
 from yarn_operator.agent.context import NodeContext
@@ -8,8 +9,24 @@ from yarn_operator.agent.devices.ledger import Claim, Owner
 from yarn_operator.agent.node.machine import boot_time
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable, Workload, WorkloadState
 from yarn_operator.api.allocation import DeviceAllocation
+from yarn_operator.api.clock import clock
 
 UNAVAILABLE = "DockerUnavailable"
+CLOCK_STEP = timedelta(seconds=5)
+
+
+def with_plausible_times(workload: Workload, allocation: DeviceAllocation | None, now: datetime) -> Workload:
+    """This host's clock may have been stepped since the runtime read it. The start in the status stays true."""
+    status = allocation.status if allocation else None
+    if not (status and workload.owner and workload.owner.attempt == status.attempt) or workload.never_started:
+        return workload
+    started = min(workload.started, now)
+    if status.start_time and status.container_id and abs(status.start_time - started) > CLOCK_STEP:
+        started = status.start_time
+    if workload.live:
+        return replace(workload, started=started)
+    is_plausible = started - CLOCK_STEP <= workload.finished <= now
+    return replace(workload, started=started, finished=max(started, workload.finished) if is_plausible else now)
 
 
 class Observer:
@@ -54,7 +71,7 @@ class Observer:
         try:
             workloads = await node.runtimes.inspect(self._uid, allocation.spec.runtime if allocation else None)
         except RuntimeUnavailable as error:
-            since = progress.obstacle.since if progress.obstacle else datetime.now(UTC)
+            since = progress.obstacle.since if progress.obstacle else clock.now()
             progress.obstacle = Obstacle(UNAVAILABLE, str(error), since, UNAVAILABLE)
             return
         if progress.obstacle and progress.obstacle.reason == UNAVAILABLE:
@@ -62,7 +79,7 @@ class Observer:
         claim = node.ledger.get(self._uid)
         if claim and not claim.ending and any(it.state is WorkloadState.ENDED and it.exit.code for it in workloads):
             await node.inventory.rescan_for(claim.devices)  # a fault kills its job sooner than a scan would find it
-        self._workloads = workloads
+        self._workloads = [with_plausible_times(each, allocation, clock.now()) for each in workloads]
 
     async def _confirm_absence(self, claim: Claim | None, workloads: list[Workload]) -> Absence | None:
         node = self._node

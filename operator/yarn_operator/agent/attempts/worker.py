@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from yarn_operator.agent.attempts.actions import Destroy, Finish, RecordEnding, SaveLog, Signal, Start, State
 from yarn_operator.agent.attempts.executor import Executor
@@ -11,6 +10,7 @@ from yarn_operator.agent.attempts.observer import Observer
 from yarn_operator.agent.attempts.states import RETRY_SECONDS, next_action
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable
+from yarn_operator.api.clock import clock
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, ApiError
 from yarn_operator.plugins import PluginError
 from yarn_operator.support.errors import Restart
@@ -41,7 +41,7 @@ class Worker:
                 delay: float | None = RETRY_SECONDS
                 try:
                     seen = await self._observer.observe(ask_again)
-                    self.state, action = next_action(seen, datetime.now(UTC))
+                    self.state, action = next_action(seen, clock.now())
                     if self.state not in LAUNCHING:
                         self._executor.launcher.cancel()
                     delay = await self._executor.execute(action, seen)

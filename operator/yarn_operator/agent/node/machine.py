@@ -4,13 +4,14 @@ import os
 import socket
 import time
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Protocol
 
 import ifaddr
 
+from yarn_operator.api.clock import clock
 from yarn_operator.api.quantity import CPU, MEMORY, Amounts
 from yarn_operator.plugins.loader import BUILT_IN
 from yarn_operator.support.addresses import LOOPBACK
@@ -28,7 +29,7 @@ def is_on_host() -> bool:
 
 
 def boot_time() -> datetime:
-    return datetime.now(UTC) - timedelta(seconds=time.clock_gettime(time.CLOCK_BOOTTIME))
+    return clock.now() - timedelta(seconds=time.clock_gettime(time.CLOCK_BOOTTIME))
 
 
 def interface_with(*addresses: str) -> str | None:

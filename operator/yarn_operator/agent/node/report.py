@@ -14,6 +14,7 @@ from yarn_operator.agent.node.machine import Machine
 from yarn_operator.agent.node.scripts import Scripts
 from yarn_operator.agent.node.unknown_work import advice, stop_unknown, unknown_work
 from yarn_operator.api.base import MAX_MESSAGE, Condition, condition
+from yarn_operator.api.clock import clock
 from yarn_operator.api.names import REPORTED_PREFIX
 from yarn_operator.api.node import (
     CLEAR_QUARANTINE,
@@ -36,11 +37,23 @@ MANAGER = "yarn-agent"
 RETRY_SECONDS = 1
 PAUSE_SECONDS = 0.1
 INVALID = 422
+MAX_SKEW_SECONDS = 45
 MAX_DEVICE_BYTES = 2**20  # etcd takes 1.5 MiB of one object
 
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _clock_problem() -> str | None:
+    """The agent uses the cluster's time, but jobs and their files have the host's."""
+    seconds = clock.skew.total_seconds()
+    if abs(seconds) < MAX_SKEW_SECONDS:
+        return None
+    # Rounded, or a second's doubt would be news at each report.
+    amount = f"{abs(seconds) / 3600:.1f} hours" if abs(seconds) > 3600 else f"{abs(seconds) / 60:.0f} min"
+    side = "ahead of" if seconds > 0 else "behind"
+    return f"this host's clock is {amount} {side} the API server's: run a time service such as chrony on both"
 
 
 def _within_bounds(devices: list[NodeDevice]) -> tuple[list[NodeDevice], list[str]]:
@@ -174,6 +187,7 @@ class NodeReporter:
                 check("RuntimesOffered", "RuntimeUnavailable", runtimes.withheld),
                 check("PluginsWorking", "PluginFailed", "; ".join(problems)),
                 check("AttributesReported", "ScriptFailed", scripts.attribute_problem),
+                check("ClockInSync", "ClockWrong", _clock_problem()),
             ],
         )
 

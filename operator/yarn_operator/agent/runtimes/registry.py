@@ -2,11 +2,22 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
 
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.devices.ledger import Ledger
 from yarn_operator.agent.runtimes.base import Runtime, RuntimeUnavailable, Workload
+from yarn_operator.api.clock import clock
 from yarn_operator.api.runtime_spec import RuntimeName
+
+
+def _in_cluster_time(workload: Workload, skew: timedelta) -> Workload:
+    """A runtime gives the times of this host's clock."""
+    if workload.never_started:
+        return workload
+    finished = workload.finished if workload.live else workload.finished - skew
+    return replace(workload, started=workload.started - skew, finished=finished)
 
 
 class Runtimes:
@@ -45,7 +56,7 @@ class Runtimes:
             except RuntimeUnavailable:
                 if name or each in self.offered:
                     raise
-        return found
+        return [_in_cluster_time(each, skew) for each in found] if (skew := clock.skew) else found
 
     async def refresh(self) -> None:
         async with self._refreshing:
