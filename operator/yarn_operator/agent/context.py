@@ -20,6 +20,7 @@ from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import FORBIDDEN, Api, ApiError
 from yarn_operator.kube.events import Events
 from yarn_operator.kube.identity import cluster_identity
+from yarn_operator.kube.unreadable import read_in_part
 from yarn_operator.support.errors import Restart
 
 log = logging.getLogger(__name__)
@@ -75,9 +76,8 @@ class NodeContext:
                 raise
             log.warning("This agent may not get YarnQueues, so it takes the default cap on grace periods")
             found = None
-        return (
-            YarnQueue.model_validate(found).spec.preemption if found else QueuePreemption()
-        ).max_grace_period_seconds
+        readable = read_in_part(YarnQueue, found) if found else None
+        return (readable.spec.preemption if readable else QueuePreemption()).max_grace_period_seconds
 
     async def write(self, allocation: DeviceAllocation, status: AllocationStatus) -> None:
         if status != allocation.status:

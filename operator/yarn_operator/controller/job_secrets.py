@@ -15,6 +15,7 @@ from yarn_operator.api.rights import NOT_OPTED_IN, RBAC, secrets_reader_binding
 from yarn_operator.api.ticket import Action, Refusal, TicketStatus, YarnTicket, secrets_not_allowed
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, FORBIDDEN, NOT_FOUND, Api, ApiError
+from yarn_operator.kube.unreadable import read_in_part
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
@@ -68,10 +69,10 @@ class SecretsService:
         # Not from the cache, which may not yet show that the job has left the node.
         name, node = ticket.spec.allocation or "", ticket.spec.node
         found = name and await self._api.find(DeviceAllocation.path(ticket.metadata.namespace, name))
-        if found:
-            allocation = DeviceAllocation.model_validate(found)
-            if allocation.status.phase.active and allocation.status.node_name == node and allocation.spec.container:
-                return allocation.spec.container
+        allocation = read_in_part(DeviceAllocation, found) if found else None
+        container = allocation.spec.container if allocation else None
+        if allocation and container and allocation.status.phase.active and allocation.status.node_name == node:
+            return container
         raise _Refused(Refusal(reason="SecretsDelayed", message=f"{name} is not bound to {node}", transient=True))
 
     async def _read_all(self, namespace: str, container: Container) -> JobSecrets:

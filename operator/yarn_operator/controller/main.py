@@ -35,7 +35,8 @@ from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.controller.plan import changes_the_rules, make_plan, make_quick_plan
 from yarn_operator.controller.pod_writes import can_serve_pods
 from yarn_operator.controller.sweep_members import DeletedMembers
-from yarn_operator.controller.writer import RETRY_SECONDS, Writer
+from yarn_operator.controller.writer import Writer
+from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import Api, ApiError, connect
 from yarn_operator.kube.crds import check_crds
@@ -183,13 +184,15 @@ class Controller:
             self._changed.set()
 
     async def _keep_reading_leases(self) -> None:
+        backoff = Backoff()
         while True:
             await until_set(self._new_node, self._liveness.poll_seconds)
             try:
                 await self._read_leases()
+                backoff.reset()
             except ApiError as error:
                 log.warning("%s", error)
-                await asyncio.sleep(RETRY_SECONDS)
+                await backoff.wait(error)
 
     def _picture(self) -> Picture:
         return Picture(

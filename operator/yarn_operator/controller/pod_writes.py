@@ -9,7 +9,16 @@ from yarn_operator.api.pods import POD_KINDS, Pod, ResourceClaim
 from yarn_operator.controller.picture import Plan
 from yarn_operator.controller.recent import Recent
 from yarn_operator.kube.cache import Cache
-from yarn_operator.kube.client import CONFLICT, FORBIDDEN, MERGE_PATCH, NOT_FOUND, UNREACHABLE, Api, ApiError
+from yarn_operator.kube.client import (
+    CONFLICT,
+    FORBIDDEN,
+    MERGE_PATCH,
+    NOT_FOUND,
+    UNAUTHORIZED,
+    UNREACHABLE,
+    Api,
+    ApiError,
+)
 from yarn_operator.kube.events import Events
 
 log = logging.getLogger(__name__)
@@ -69,7 +78,7 @@ class PodWrites:
         try:
             await self._api.request("POST", f"{pod.own_path}/eviction", body)
         except ApiError as error:
-            if error.status in (UNREACHABLE, NOT_FOUND, CONFLICT):
+            if error.status in (UNREACHABLE, UNAUTHORIZED, NOT_FOUND, CONFLICT) or error.is_throttled:
                 raise
             self.unevictable.add(pod.uid)
             self._events.record(pod, "EvictionRefused", f"{message}, but: {error}", warning=True)

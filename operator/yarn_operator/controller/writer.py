@@ -18,6 +18,7 @@ from yarn_operator.controller.picture import Plan
 from yarn_operator.controller.pod_writes import PodWrites
 from yarn_operator.controller.recent import Recent
 from yarn_operator.controller.reporter import Reporter, Write
+from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.cache import Cache
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, Api, ApiError
 from yarn_operator.kube.events import Events
@@ -48,6 +49,7 @@ class Writer:
         self._events = Events(api, MANAGER, pace=self._pace)
         self._reporter = Reporter(self._pace)
         self._in_doubt = False
+        self._backoff = Backoff()
         self._reported = Recent(REPORT_SECONDS)
         self._refused_owners = Recent(REFUSED_SECONDS)
         self.too_large = Recent(TOO_LARGE_SECONDS)
@@ -67,12 +69,15 @@ class Writer:
             moved += await self._write(
                 partial(self._preempt, *it) for it in plan.preemptions if it[2].uid not in unheld
             )
+        backoff = Backoff()
         while self._in_doubt:
             # A bind that got no answer may have been written, so look before giving its room away.
-            await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(max(RETRY_SECONDS, backoff.next_delay()))
             self._in_doubt = not await self._attempt(self._caches[DeviceAllocation].relist)
-        if not all(moved):
-            self._plan_again_in(RETRY_SECONDS)
+        if all(moved):
+            self._backoff.reset()
+        else:
+            self._plan_again_in(self._backoff.next_delay())
         return all(moved)
 
     def report(self, plan: Plan) -> None:
@@ -122,7 +127,7 @@ class Writer:
         except ApiError as error:
             if error.status not in (CONFLICT, NOT_FOUND):  # those two only mean that our picture was behind
                 log.warning("%s", error)
-                self._in_doubt |= may_bind and not error.is_refusal
+                self._in_doubt |= may_bind and error.may_have_been_written
             return False
         return True
 

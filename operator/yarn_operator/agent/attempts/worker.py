@@ -11,6 +11,7 @@ from yarn_operator.agent.attempts.states import RETRY_SECONDS, next_action
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable
 from yarn_operator.api.clock import clock
+from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.client import CONFLICT, NOT_FOUND, ApiError
 from yarn_operator.plugins import PluginError
 from yarn_operator.support.errors import Restart
@@ -33,7 +34,7 @@ class Worker:
 
     async def run(self) -> None:
         """Returns when nothing of the allocation is left here."""
-        ask_again = True
+        ask_again, backoff = True, Backoff()
         try:
             while True:
                 ask_again = ask_again or self.wake.is_set()
@@ -45,6 +46,7 @@ class Worker:
                     if self.state not in LAUNCHING:
                         self._executor.launcher.cancel()
                     delay = await self._executor.execute(action, seen)
+                    backoff.reset()
                     if isinstance(action, Finish) and not self._node.allocations.get(self._uid):
                         return
                     if isinstance(action, RecordEnding):
@@ -53,6 +55,8 @@ class Worker:
                 except (ApiError, RuntimeUnavailable, PluginError) as error:
                     if not (isinstance(error, ApiError) and error.status in (CONFLICT, NOT_FOUND)):
                         log.warning("%s: %s", self._uid, error)
+                    if isinstance(error, ApiError):
+                        delay = backoff.next_delay()  # the client itself keeps Retry-After
                 except Restart:
                     raise
                 except Exception:

@@ -20,6 +20,7 @@ from yarn_operator.api.application import YarnApplication
 from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.members import MemberName, uncounted
 from yarn_operator.kube.client import ApiError
+from yarn_operator.kube.unreadable import read_in_part
 
 log = logging.getLogger(__name__)
 
@@ -97,8 +98,7 @@ class EndedAttempts:
                 by_path[YarnApplication.path(each.namespace, member.application)].append(each)
         lacking: set[Key] = set()
         for path, own in by_path.items():
-            if found := await self._node.api.find(path):
-                application = YarnApplication.model_validate(found)
+            if (found := await self._node.api.find(path)) and (application := read_in_part(YarnApplication, found)):
                 lacking |= {each.key for each in uncounted(application, own, self._node.identity)}
         return lacking
 
@@ -111,6 +111,6 @@ class EndedAttempts:
         for each in attempts:
             if each.uid in (self._unfinished or ()):
                 found = await node.api.find(DeviceAllocation.path(each.namespace, each.name), each.uid)
-                if found and each.is_news_to(DeviceAllocation.model_validate(found)):
+                if found and (allocation := read_in_part(DeviceAllocation, found)) and each.is_news_to(allocation):
                     lacking.add(each.key)
         return lacking

@@ -28,13 +28,13 @@ from yarn_operator.api.node import (
     YarnNode,
 )
 from yarn_operator.api.quantity import to_quantities
+from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.client import CONFLICT, MERGE_PATCH, ApiError
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
 MANAGER = "yarn-agent"
-RETRY_SECONDS = 1
 PAUSE_SECONDS = 0.1
 INVALID = 422
 MAX_SKEW_SECONDS = 45
@@ -89,17 +89,19 @@ class NodeReporter:
         await asyncio.gather(self._ended.keep_confirming(self.stale.set), self._report_when_stale())
 
     async def _report_when_stale(self) -> None:
+        backoff = Backoff()
         while True:
             self.stale.clear()
             try:
                 await self._report()
+                backoff.reset()
                 await asyncio.sleep(PAUSE_SECONDS)
                 await until_set(self.stale, None)
             except ApiError as error:
                 log.warning("Cannot report the node: %s", error)
                 if error.status == CONFLICT:
                     self._nodes.doubt()
-                await asyncio.sleep(RETRY_SECONDS)
+                await backoff.wait(error)
 
     async def _report(self) -> None:
         while (current := next(iter(self._nodes), None)) is None:

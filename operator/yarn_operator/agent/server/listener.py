@@ -13,6 +13,7 @@ from typing import Any
 
 from aiohttp import web
 from prometheus_client.core import Metric
+from pydantic import ValidationError
 
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.runtimes.base import RuntimeUnavailable
@@ -55,7 +56,10 @@ class Server:
         name = ticket.spec.allocation or ""
         if not (found := await self._node.api.find(DeviceAllocation.path(request.namespace, name))):
             raise StreamRefused(f"{name} has been deleted")
-        allocation = DeviceAllocation.model_validate(found)
+        try:
+            allocation = DeviceAllocation.model_validate(found)
+        except ValidationError:
+            raise StreamRefused("this node's agent cannot read the allocation: see its Events") from None
         if self._open[request.namespace] >= MAX_STREAMS_PER_USER:
             raise StreamRefused(f"{request.namespace} has {MAX_STREAMS_PER_USER} streams open on this node: close some")
         log.info("%s/%s: opening a stream for %s", request.namespace, allocation.name, request.op)

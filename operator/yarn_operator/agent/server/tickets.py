@@ -8,6 +8,7 @@ from yarn_operator.agent.server.streams import StreamRefused
 from yarn_operator.api.base import GROUP, now
 from yarn_operator.api.ticket import DEVICES_NAMESPACE, STREAM_RIGHTS, Action, Person, YarnTicket, ticket_name
 from yarn_operator.kube.client import NOT_FOUND, Api, ApiError
+from yarn_operator.kube.unreadable import read_in_part
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Tickets:
     async def _find(self, namespace: str, secret: str, action: Action) -> YarnTicket:
         async with self._lookups:
             found = await self._api.find(YarnTicket.path(namespace, ticket_name(secret)))
-        if not found or (ticket := YarnTicket.model_validate(found)).spec.action is not action:
+        if not (found and (ticket := read_in_part(YarnTicket, found)) and ticket.spec.action is action):
             raise StreamRefused(INVALID)
         if (now() - ticket.metadata.creation_timestamp).total_seconds() > MAX_TICKET_SECONDS:
             raise StreamRefused("the ticket has expired: run the command again")
