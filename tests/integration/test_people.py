@@ -23,7 +23,7 @@ def test_a_person_has_a_name_and_a_home(lab):
     for annotated, expected in [(str(home), f"{home} 1\nmine"), ("", "/tmp 1\nup")]:
         lab.new_namespace(run_as_user="4321", supplemental_groups="77", home=annotated)
         name, status = lab.namespace, lab.run("job", {"cpu": 1}, container={"runAsUser": 0})
-        identity = f"uid=4321({name}) gid=4321({name}) groups=4321({name}),77(group77)"
+        identity = f"uid=4321({name}) gid=2110004321({name}) groups=2110004321({name}),77(group77)"
         assert shell_in(status, ask) == f"{identity}\n{name} {expected}"
     assert docker("ps", "-aq", "--filter=name=yarn_n1_reading") == ""
 
