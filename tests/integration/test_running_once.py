@@ -55,7 +55,10 @@ def test_a_member_that_is_deleted_before_it_is_counted_does_not_run_again(lab):
 
 @pytest.mark.timeout(400)
 def test_after_a_restore_every_job_has_run_once(tmp_path, request):
-    """The host that ran them comes back later than an idle one, which could have taken them all."""
+    """The host that ran them comes back later than an idle one, which could have taken them all.
+
+    A third host joins after the backup, and never comes back.
+    """
     state, backup, runs = tmp_path / "state", tmp_path / "backup.tar.gz", Runs(tmp_path)
     lab, busy, idle = Lab(state, state / "bin", tmp_path), f"busy-{os.getpid()}", f"idle-{os.getpid()}"
 
@@ -93,6 +96,7 @@ def test_after_a_restore_every_job_has_run_once(tmp_path, request):
     assert command("backup", backup, "--state-dir", state)[0] == 0
 
     lab.patch("deviceallocations", "never", suspend=True)
+    lab.bare_node("late", cluster=lab.node(idle)["cluster"])
     lab.patch("yarnnodes", busy, unschedulable=False)
     runs.let_go("gone", "done", "s0", "s1", "s2")
     lab.wait("s", plural="yarnapplications", completedIndexes="0-2")
@@ -112,7 +116,8 @@ def test_after_a_restore_every_job_has_run_once(tmp_path, request):
     until(lambda: lab.node_condition("Ready", idle)["reason"] == "Ready", 60)
     submit("new")
     lab.wait("new", "Running", nodeName=idle)
-    until(lambda: f"and {busy} must first say" in lab.wait("never", "Pending", reason="Restoring")["message"])
+    until(lambda: f"{busy}, late must first say" in lab.wait("never", "Pending", reason="Restoring")["message"])
+    lab.delete("late", "yarnnodes")
 
     agents[busy].start()
     lab.wait("goes-on", "Running", containerID=running["containerID"], attempt=1)

@@ -189,7 +189,7 @@ def test_restored_work_waits_for_every_node_and_new_work_for_one():
     reports(world, "n0", cluster="new")
     assert world.settle().running() == ["new"]
     assert (world["waited"].reason, "n1 must first say" in world["waited"].message) == ("Restoring", True)
-    assert world.last_plan.follower is None
+    assert (world.last_plan.follower, world.usage) == (None, {})
 
     attempts = [
         ended("succeeded", uid="succeeded", attempt=2, exit_code=0, start_time=NOW, completion_time=NOW),

@@ -155,7 +155,7 @@ def up(
 def operator(
     namespace: Namespace = DEFAULT_NAMESPACE,
     silent_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent gets no new work.")] = 40,
-    lost_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent has its work requeued.")] = 600,
+    lost_seconds: Annotated[float, typer.Option(min=1, help="A node this long silent is Lost.")] = 600,
     leader_seconds: Annotated[int, typer.Option(min=2, help="A leader this long silent is replaced.")] = 15,
     pod_bind_seconds: Annotated[int, typer.Option(min=1, help="A Pod this long unbound gives its devices back.")] = 60,
     address: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,

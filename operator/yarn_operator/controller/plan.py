@@ -106,7 +106,7 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     plan.reports += [(each, status) for each, status in attribute_statuses if status != each.status]
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
     uncounted = _advance_applications(plan, picture, sweeps, reports)
-    if not _is_catching_up(plan, picture):
+    if not (restore.expects_reports or _is_catching_up(plan, picture)):
         uncounted |= _account(plan, picture, all_orphans)
         plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
     if picture.cluster is None:

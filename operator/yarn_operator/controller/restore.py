@@ -76,6 +76,11 @@ class Restore:
     def is_under_way(self) -> bool:
         return bool(self._unheard or self._running)
 
+    @property
+    def expects_reports(self) -> bool:
+        """Until they come, jobs that ended long ago may still show as running."""
+        return any(each not in self._lost for each in self._unheard)
+
     def wait_for_nodes(self, resource: Resource, spec: AllocationSpec, queue: str | None) -> Wait | None:
         if not (self._unheard and self._identity.is_newer_than(resource)):
             return None

@@ -1,10 +1,10 @@
-"""Takes what must not be undone from the data that a restore replaces: revocations, and the usage since the backup.
+"""Takes what must not be undone from the data that a restore replaces: revocations, usage and new nodes.
 
 A token names its ServiceAccount's UID. So a credential has been revoked if its UID is gone from the replaced data.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from yarn_operator.api.base import Json, Metadata, Model, now
 from yarn_operator.api.names import IDENTITY_CONFIG_MAP
+from yarn_operator.api.node import YarnNode
 from yarn_operator.api.rights import HOSTS_NAMESPACE, RBAC
 from yarn_operator.api.usage import UsageStatus, YarnUsage
 from yarn_operator.embedded.control_plane import apply
@@ -40,6 +41,7 @@ class LabData:
     invitations: set[str]  # the names of their Secrets
     working_invitations: set[str]  # those that no newer one has replaced
     usage: dict[str, UsageStatus]  # by day
+    nodes: dict[str, Json] = field(default_factory=dict)  # the spec of each YarnNode whose agent has reported
 
 
 async def _items(api: Api, path: str, selector: str = "") -> list[Json]:
@@ -70,6 +72,7 @@ async def read_data(api: Api, namespace: str) -> LabData:
     }
     config_maps = f"/api/v1/namespaces/{namespace}/configmaps"
     identity = await api.find(f"{config_maps}/{IDENTITY_CONFIG_MAP}")
+    nodes = await _items(api, YarnNode.path())
     return LabData(
         lab=namespaces["kube-system"].uid,
         identity=identity["metadata"]["uid"] if identity else None,
@@ -79,6 +82,9 @@ async def read_data(api: Api, namespace: str) -> LabData:
         invitations=invitations,
         working_invitations=invitations & invited,
         usage={it.name: it.status for it in map(YarnUsage.model_validate, await _items(api, YarnUsage.path()))},
+        nodes={
+            each["metadata"]["name"]: each["spec"] for each in nodes if {"endpoint", "cluster"} & set(each["status"])
+        },
     )
 
 
@@ -131,6 +137,14 @@ async def _delete_at_once(api: Api, path: str) -> None:
         await api.request("PATCH", path, {"metadata": {"finalizers": None}}, content_type=MERGE_PATCH)
 
 
+async def _add_new_nodes(api: Api, backup: LabData, replaced: LabData) -> None:
+    """A host that joined since the backup may be running restored work, which must wait for its word too."""
+    for name in replaced.nodes.keys() - backup.nodes.keys():
+        await apply(api, YarnNode.manifest(name) | {"spec": replaced.nodes[name]})
+        status = {"status": {"cluster": replaced.identity or "replaced"}}
+        await api.request("PATCH", f"{YarnNode.path(name=name)}/status", status, content_type=MERGE_PATCH)
+
+
 async def carry_over(
     api: Api, namespace: str, backup: LabData, backup_time: datetime, replaced: LabData | None
 ) -> list[str]:
@@ -155,6 +169,7 @@ async def carry_over(
     record_of_this = LastRestore(backup_time=backup_time)
     added = []
     if replaced:
+        await _add_new_nodes(api, backup, replaced)
         working = sorted(replaced.working_accounts)
         record_of_this = record_of_this.but(replaced_identity=replaced.identity, replaced_accounts=working)
         added = [replaced.accounts[uid] for uid in working if uid not in backup.accounts]
