@@ -177,7 +177,8 @@ spec:
                     items:
                       properties:
                         name:
-                          description: A Secret in the allocation's namespace, which must let agents read its Secrets.
+                          description: A Secret in the allocation's namespace, which must have opted in to jobs using
+                            its Secrets.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -227,8 +228,8 @@ spec:
                             secretKeyRef:
                               properties:
                                 name:
-                                  description: A Secret in the allocation's namespace, which must let agents read its
-                                    Secrets.
+                                  description: A Secret in the allocation's namespace, which must have opted in to jobs
+                                    using its Secrets.
                                   maxLength: 253
                                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                                   type: string

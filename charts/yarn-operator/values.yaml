@@ -27,7 +27,7 @@ operator:
   replicas: 2
   leaderSeconds: 12  # a leader this long silent is replaced
   silentSeconds: 40  # a node this long silent gets no new work
-  lostSeconds: 600  # a node this long silent has its work requeued
+  lostSeconds: 600  # a node this long silent is Lost
   metricsPort: 9780
   resources:
     requests: {cpu: 100m, memory: 256Mi}

@@ -48,7 +48,7 @@ def test_a_deleted_job_counts_until_its_container_is_gone(lab):
 def test_a_job_that_is_deleted_while_its_agent_is_down_counts_until_its_node_is_lost(lab):
     operator, agent = lab.operator(), lab.agent(gpus(2))
     lab.run("old")
-    piped = lab.run("piped", container={"stdin": True})
+    piped = lab.run("piped", container={"stdin": True}, requeueWhenNodeLost=True)
     until(lambda: len(lab.node().get("workloads", [])) == gpus_in_usage(lab) == 2)
     agent.stop()
     lab.delete("old")

@@ -26,7 +26,7 @@ _PORT_RULES = rules(
 
 class SecretRef(Model):
     name: ObjectName
-    """A Secret in the allocation's namespace, which must let agents read its Secrets."""
+    """A Secret in the allocation's namespace, which must have opted in to jobs using its Secrets."""
 
 
 class SecretKeyRef(SecretRef):
