@@ -398,8 +398,8 @@ spec:
                     type: string
                   metricsPort:
                     type: integer
-                    description: 'Its HTTP port, for /metrics, /healthz and /readyz. Left out: those are on its loopback
-                      alone.'
+                    description: 'Its HTTP port, for /metrics, /healthz and /readyz. Left out: its metrics are off, or
+                      on its loopback alone.'
                 required:
                 - address
                 - port

@@ -23,6 +23,10 @@ podMonitor:
   enabled: false
   labels: {}
 
+# Metrics name people and jobs, and need no credential. podMonitor.enabled also turns them on.
+metrics:
+  enabled: false
+
 operator:
   replicas: 2
   leaderSeconds: 12  # a leader this long silent is replaced

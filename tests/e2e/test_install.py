@@ -26,13 +26,14 @@ def nodes_in(text):
     return set(re.findall(r"/dev/(?:nvidia|ve)[0-9]+", text))
 
 
-def test_every_pod_starts_first_time_and_serves_metrics(lab):
+def test_every_pod_starts_first_time_and_serves_its_probes_but_no_metrics(lab):
     pods = lab.pods("operator") + lab.pods("agent")
     assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods] == [0, 0, 0, 0]
     for pod in pods:
         port = next(each for each in pod["spec"]["containers"][0]["ports"] if each["name"] == "metrics")
-        path = f"/api/v1/namespaces/yarn-system/pods/{pod['metadata']['name']}:{port['containerPort']}/proxy/metrics"
-        assert "# TYPE " in lab.send("GET", path).text
+        path = f"/api/v1/namespaces/yarn-system/pods/{pod['metadata']['name']}:{port['containerPort']}/proxy"
+        assert lab.send("GET", f"{path}/healthz").text == "ok\n"
+        assert "metrics.enabled" in lab.send("GET", f"{path}/metrics").text
 
 
 def test_the_operator_is_not_root_and_cannot_write_its_root(lab):

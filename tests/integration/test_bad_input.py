@@ -67,7 +67,8 @@ def test_odd_text_stays_text_and_what_cannot_run_fails_alone(lab):
     for field, reason in waits.items():
         assert ODD in lab.wait(field, "Pending", reason=reason)["message"]
     lab.run("ordinary", {"cpu": "10m"}, container={"shmSize": "9999999Ei"})
-    assert "Traceback" not in "".join(each.output() for each in lab.processes)
+    logs = "".join(each.output() for each in lab.processes)
+    assert ("Traceback" in logs, "\x1b" in logs, "\\x1b" in logs) == (False, False, True)
 
 
 def test_a_link_swapped_in_after_the_check_is_refused(lab, data):

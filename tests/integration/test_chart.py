@@ -107,6 +107,14 @@ def test_the_pod_monitor_finds_the_metrics_of_both_components():
         assert monitor["spec"]["podMetricsEndpoints"][0]["port"] in ports
 
 
+@pytest.mark.parametrize("turned_on", [None, "metrics", "podMonitor"])
+def test_metrics_are_off_until_they_are_asked_for(turned_on):
+    objects = render(**({turned_on: {"enabled": True}} if turned_on else {}))
+    for workload in (("Deployment", "yarn-operator"), ("DaemonSet", "yarn-agent")):
+        arguments = objects[workload]["spec"]["template"]["spec"]["containers"][0]["args"]
+        assert ("--probes-only" in arguments) == (turned_on is None)
+
+
 def test_a_change_to_the_config_or_a_plugin_replaces_the_agents():
     variants = [{}, {"config": {"cpu": 4}}, {"pluginFiles": {"a.py": "1"}}, {"pluginFiles": {"a.py": "2"}}]
     assert len({agent_pod(**each)["metadata"]["annotations"]["checksum/config"] for each in variants}) == len(variants)

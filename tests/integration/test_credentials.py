@@ -1,6 +1,7 @@
 """What a host, a person and a stranger on the network can get, with real credentials against a real API server."""
 
 import re
+import shutil
 import socket
 import subprocess
 
@@ -12,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from tests.integration.lab import API, until
 from tests.integration.test_people import from_secret, secret
 from tests.integration.test_rights import MERGE, sender, ticket
-from tests.support import gpus
+from tests.support import gpus, write_script
 from yarn_operator.api.job_secrets import JobSecrets, public_key_of
 from yarn_operator.api.rights import secrets_reader_binding
 
@@ -127,6 +128,21 @@ def test_an_open_stream_closes_when_its_right_is_taken_away(lab, how):
     assert "your access to job has been revoked" in shell.output()
     assert admins.popen.poll() is None
     admins.stop()
+
+
+@pytest.mark.shared_lab(gpus(1))
+def test_a_stream_opens_though_each_run_of_kubectl_has_another_token(lab):
+    """As on EKS, where the authenticator tells the token's access key."""
+    lab.run("job")
+    config = yaml.safe_load(lab.kubectl("config", "view", "--raw"))
+    extra = {"arn": ["role"], "accesskeyid": ["KEY"]}
+    config["users"][0]["user"] |= {"as": "ann", "as-groups": ["system:masters"], "as-user-extra": extra}
+    (template := lab.folder / "template").write_text(yaml.safe_dump(config))
+    real = shutil.which("kubectl", path=lab.env["PATH"])
+    script = f'sed "s/- KEY$/- key$$/" {template} >{template}.$$; KUBECONFIG={template}.$$ exec {real} "$@"'
+    folder = write_script(lab.folder / "wrapper/kubectl", script).parent
+    command = ["kubectl-yarn", "-n", lab.namespace, "exec", "job", "--", "sh", "-c", "echo in"]
+    assert subprocess.check_output(command, env=lab.env | {"PATH": f"{folder}:{lab.env['PATH']}"}) == b"in\n"
 
 
 @pytest.mark.shared_lab(gpus(1))

@@ -37,20 +37,41 @@ class Runs:
         return Counter(file.read_text().split() if file.exists() else ())
 
 
-def test_a_member_that_is_deleted_before_it_is_counted_does_not_run_again(lab):
-    runs, operator = Runs(lab.folder), lab.operator()
-    lab.agent(gpus(2), allowedMounts=[str(runs.folder)])
+@pytest.mark.parametrize("away", ["operator", "agent"])
+def test_a_member_that_is_deleted_before_it_is_counted_does_not_run_again(lab, away):
+    runs = Runs(lab.folder)
+    process = {"operator": lab.operator(), "agent": lab.agent(gpus(2), allowedMounts=[str(runs.folder)])}[away]
     runs.sweep(lab, completions=2, parallelism=1)
-    lab.wait("s-0", "Running")
-    operator.stop(signal.SIGTERM)
+    until(lambda: lab.node().get("workloads") and lab.status("s-0")["phase"] == "Running")
+    process.stop(signal.SIGTERM)
     runs.let_go("s0", "s1")
-    lab.wait("s-0", "Succeeded")
+    until(lambda: not lab.containers() and (away == "agent" or lab.status("s-0")["phase"] == "Succeeded"))
     lab.delete("s-0")
-    until(lambda: not lab.containers("--all"))
-    operator.start()
+    until(lambda: away == "agent" or not lab.containers("--all"))
+    process.start()
     lab.wait("s", plural="yarnapplications", completedIndexes="0-1")
     assert runs.started() == {"s0": 1, "s1": 1}
     until(lambda: not lab.node().get("endedAttempts"))
+
+
+def test_an_agent_that_sees_a_restored_job_before_the_new_identity_neither_fails_nor_starts_it(lab):
+    """The restore is done by hand, and the agent would look at the identity by itself only after minutes."""
+    runs, operator = Runs(lab.folder), lab.operator()
+    lab.agent(gpus(2), allowedMounts=[str(runs.folder)], rescanSeconds=60)
+    runs.let_go("job")
+    lab.create("DeviceAllocation", "job", {"resources": {GPU: 1}, "container": runs.container("job")})
+    container = lab.wait("job", "Succeeded")["containerID"]
+    docker("rm", container)
+    operator.stop(signal.SIGTERM)
+    identity = "/api/v1/namespaces/yarn-system/configmaps"
+    lab.request("DELETE", f"{identity}/yarn-cluster")
+    lab.request("POST", identity, {"metadata": {"name": "yarn-cluster"}})
+    saved = {"op": "add", "path": "/status", "value": {"phase": "Running", "nodeName": "n1", "containerID": container}}
+    lab.request("PATCH", lab.path("deviceallocations", "job/status"), [saved], "application/json-patch+json")
+    lab.wait("job", "Pending", reason="Restored")
+    operator.start()
+    lab.wait("job", "Succeeded", exitCode=0, attempt=1)
+    assert runs.started() == {"job": 1}
 
 
 @pytest.mark.timeout(400)

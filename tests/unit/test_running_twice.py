@@ -240,3 +240,45 @@ def test_a_restored_gang_that_was_retried_since_is_not_started_beside_itself():
         reports(world, f"n{index}", unknown_work=[], ended_attempts=[ended(f"s-{index}-retry-1", application=None)])
         assert world.settle().allocations == {}
     assert world.applications["s"].status.succeeded == 2
+
+
+@pytest.mark.parametrize("second", ["has succeeded", "still runs"])
+def test_a_restored_gang_is_not_judged_before_its_members_have_their_news(second):
+    world = sweep(0, minMembers=2, backoffLimitPerIndex=0).settle()
+    for name in ("s-0", "s-1"):
+        world.set_status(name, world[name].requeued("Preempted", ""))
+    world.nodes = gpu_nodes(2, 2)
+    reports(
+        restore(world),
+        "n0",
+        cluster="new",
+        ended_attempts=[ended("s-0", uid="s-0", attempt=2, completion_time=world.now)],
+    )
+    world.settle()
+    if second == "has succeeded":
+        reports(world, "n1", cluster="new", ended_attempts=[ended("s-1", uid="s-1", attempt=2)])
+    else:
+        reports(world, "n1", cluster="new", unknown_work=[unknown("s-1", "s-1", attempt=2, devices=["n1-0"])])
+        assert place(world.settle(), "s-1") == ("n1", 2, "Started")
+        world.finish("s-1")
+    status = world.settle().applications["s"].status
+    assert (status.completed_indexes, status.failed, sorted(world.allocations)) == ("0-1", 0, ["s-0", "s-1"])
+
+
+def test_usage_waits_for_a_node_that_cannot_report_only_for_a_while():
+    world = World(gpu_nodes(1, 1))
+    reports(restore(world), "n0", cluster="new")
+    world.submit("new")
+    assert world.settle().usage == {}
+    world.tick(600)
+    assert world.settle().usage != {}
+
+
+def test_a_job_waits_for_a_deleted_one_of_its_name_on_a_lost_node():
+    world = World(gpu_nodes(1, 1))
+    reports(world, "n0", workloads=[listed("job")])
+    silence(world)
+    world.submit("other", {"cpu": 1})
+    world.settle().submit("job")
+    assert world.decide_quickly() is None
+    assert (world.settle()["job"].reason, world.running()) == ("CopyRunning", ["other"])

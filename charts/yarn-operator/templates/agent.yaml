@@ -46,6 +46,9 @@ spec:
             - --host-root=/host
             - --address=$(HOST_IP)
             - --metrics-port={{ $agent.metricsPort }}
+            {{- if not (or (.Values.metrics).enabled .Values.podMonitor.enabled) }}
+            - --probes-only
+            {{- end }}
             - --port={{ $agent.port }}
             {{- with $agent.simulate }}
             - {{ printf "--simulate=%s" . | quote }}

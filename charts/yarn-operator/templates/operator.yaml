@@ -41,6 +41,9 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --address=$(POD_IP)
             - --metrics-port={{ $operator.metricsPort }}
+            {{- if not (or (.Values.metrics).enabled .Values.podMonitor.enabled) }}
+            - --probes-only
+            {{- end }}
             - --leader-seconds={{ $operator.leaderSeconds }}
             - --silent-seconds={{ $operator.silentSeconds }}
             - --lost-seconds={{ $operator.lostSeconds }}

@@ -80,6 +80,7 @@ class Setup:
     address: str | None
     port: int | None
     metrics_port: int | None
+    probes_only: bool
 
 
 class Agent:
@@ -134,7 +135,9 @@ class Agent:
 
     async def run(self) -> None:
         api, setup = self._node.api, self._setup
-        server = Server(self._node).listening(self._caches, self._address, setup.port, setup.metrics_port)
+        server = Server(self._node).listening(
+            self._caches, self._address, setup.port, setup.metrics_port, setup.probes_only
+        )
         async with server as self._reporter.endpoint:
             await until_ready(api)
             await at_start(partial(check_crds, api, (DeviceAllocation, YarnNode, YarnTicket)))
@@ -148,9 +151,7 @@ class Agent:
             group.create_task(self._heartbeat.keep())
             group.create_task(node.events.keep_posting())
             group.create_task(self._repeat(node.identify_cluster, interval * SCANS_PER_API_CHECK))
-            group.create_task(
-                self._repeat(lambda: node.archive.sweep(node.api, node.cluster), interval * SCANS_PER_SWEEP)
-            )
+            group.create_task(self._repeat(self._sweep_logs, interval * SCANS_PER_SWEEP))
             for runtime in node.runtimes.by_name.values():
                 group.create_task(self._repeat(partial(runtime.watch, self._on_runtime_event), interval))
                 group.create_task(self._repeat(runtime.tidy, interval * SCANS_PER_SWEEP))
@@ -176,6 +177,10 @@ class Agent:
                 self._dispatch(group)
                 self._reporter.stale.set()
                 await until_set(self._changed, None)
+
+    async def _sweep_logs(self) -> None:
+        await self._node.identify_cluster()  # a restored cluster lacks allocations that nobody deleted
+        await self._node.archive.sweep(self._node.api, self._node.cluster)
 
     async def _look_for_conflicting_drivers(self) -> None:
         self._node.inventory.conflicts = await find_conflicting_drivers(self._node.api, self._node.node_name)

@@ -356,6 +356,11 @@ class DeviceAllocation(Resource):
         earlier = self.metadata.annotations.get(EARLIER_ATTEMPTS, "")
         return self.status.attempt + (int(earlier) if re.fullmatch("[0-9]{1,9}", earlier) else 0)
 
+    @property
+    def made_by(self) -> str:
+        """The UID of the application that made it from its template. Empty if none did."""
+        return next((each.uid for each in self.metadata.owner_references if each.name == self.spec.application), "")
+
     def dealt(self) -> list[tuple[PodRequest, list[DeviceRef]]]:
         """Each request of its Pod, with its part of the devices."""
         left, hands = list(self.status.devices or ()), []

@@ -40,14 +40,13 @@ class EndedAttempt(Model):
     def of(cls, allocation: DeviceAllocation, end: AllocationStatus) -> Self:
         """`end` is the status that ends the allocation's present attempt."""
         metadata, attempt = allocation.metadata, allocation.status.attempt
-        owners = (each.uid for each in metadata.owner_references if each.name == allocation.spec.application)
         return cls(
             namespace=metadata.namespace,
             name=metadata.name,
             uid=metadata.uid,
             attempt=attempt,
             earlier_attempts=allocation.overall_attempt - attempt,
-            application=next(owners, ""),
+            application=allocation.made_by,
             phase=end.phase if end.phase.finished else Phase.PENDING,
             reason=end.reason or "",
             exit_code=end.exit_code,

@@ -82,7 +82,7 @@ class Endpoint(Model):
     fingerprint: str
     """The SHA-256 of its certificate."""
     metrics_port: int | None = None
-    """Its HTTP port, for /metrics, /healthz and /readyz. Left out: those are on its loopback alone."""
+    """Its HTTP port, for /metrics, /healthz and /readyz. Left out: its metrics are off, or on its loopback alone."""
 
 
 class PortRange(Model):

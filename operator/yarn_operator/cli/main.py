@@ -25,6 +25,7 @@ from yarn_operator.cli.options import (
     Namespace,
     NodeName,
     PrintUnit,
+    ProbesOnly,
     Programs,
     Simulate,
     StateDir,
@@ -160,6 +161,7 @@ def operator(
     pod_bind_seconds: Annotated[int, typer.Option(min=1, help="A Pod this long unbound gives its devices back.")] = 60,
     address: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
     metrics_port: MetricsPort = None,
+    probes_only: ProbesOnly = False,
 ) -> None:
     """Bind allocations to nodes. Of several operators, one leads and the rest stand by."""
     from yarn_operator.controller.liveness import Liveness
@@ -169,7 +171,7 @@ def operator(
         raise UserError("--lost-seconds cannot be less than --silent-seconds")
     liveness = Liveness(silent_seconds, lost_seconds)
     be_killed_last()
-    asyncio.run(run_operator(namespace, leader_seconds, liveness, pod_bind_seconds, address, metrics_port))
+    asyncio.run(run_operator(namespace, leader_seconds, liveness, pod_bind_seconds, address, metrics_port, probes_only))
 
 
 @app.command()
@@ -187,6 +189,7 @@ def agent(
     ] = None,
     port: Annotated[int | None, port_option("The TLS port for `kubectl yarn`.")] = None,
     metrics_port: MetricsPort = None,
+    probes_only: ProbesOnly = False,
     host_root: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="In a Pod, where the host's / is mounted.")
     ] = None,
@@ -210,6 +213,7 @@ def agent(
     if print_unit or install:
         flags = as_flags(node_name=name, state_dir=folder, namespace=namespace) + _hardware_flags(config, simulate)
         flags += as_flags(address=address, port=port, metrics_port=metrics_port, host_root=host_root)
+        flags += as_flags(probes_only=probes_only)
         _as_service("agent", flags, install)
         return
     from yarn_operator.agent.main import Setup, run_agent
@@ -218,7 +222,9 @@ def agent(
     be_killed_last()
     with sole_use(folder):
         settings, host = _read_config(config), _host(simulate, folder, root)
-        setup = Setup(name, namespace, settings, host, HostFiles(root), folder, address, port, metrics_port)
+        setup = Setup(
+            name, namespace, settings, host, HostFiles(root), folder, address, port, metrics_port, probes_only
+        )
         if joined.exists() and not config:
             asyncio.run(_run_with_labs_config(setup, joined))
         else:

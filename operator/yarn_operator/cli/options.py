@@ -26,6 +26,7 @@ StateDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where to keep data.", show_default="in ~/.local/state/yarn-operator")
 ]
 MetricsPort = Annotated[int | None, port_option("The HTTP port of /metrics, /healthz and /readyz.")]
+ProbesOnly = Annotated[bool, typer.Option("--probes-only", help="Serve no /metrics on that port.")]
 PrintUnit = Annotated[bool, typer.Option("--print-unit", help="Only print a systemd unit that runs this command.")]
 Install = Annotated[bool, typer.Option("--install", help="Install that unit, start it, and wait until it is ready.")]
 MIRROR_VARIABLE = "YARN_OPERATOR_MIRROR"
@@ -47,7 +48,7 @@ Mirror = Annotated[
 def as_flags(**values: object) -> list[str]:
     """For another process, which may start in another folder."""
     given = {name: value.resolve() if isinstance(value, Path) else value for name, value in values.items() if value}
-    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in given.items()]
 
 
 def node_name_or_host(name: str | None) -> str:

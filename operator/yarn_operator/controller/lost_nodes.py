@@ -8,6 +8,7 @@ from yarn_operator.api.queue import DEFAULT_QUEUE
 from yarn_operator.controller.liveness import Liveness, Pulse
 from yarn_operator.controller.nodes import is_lost
 from yarn_operator.controller.picture import Move, Picture
+from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.queues import QueueTree
 
 # With this taint, an admin tells Kubernetes that a Node is shut down.
@@ -17,6 +18,11 @@ OPT_IN = """--type=merge -p '{"spec": {"requeueWhenNodeLost": true}}'"""
 
 def if_it_is_off(node: str) -> str:
     return f"If {node} is off, an admin can run `kubectl delete yarnnode {node}`"
+
+
+def deleted_copy(name: str, node: str, place: str) -> Wait:
+    advice = f"{if_it_is_off(node)}. To go on, though it may then run twice, set requeueWhenNodeLost in {place}"
+    return Wait("CopyRunning", f"the deleted {name} may still run on {node}, which is Lost. {advice}")
 
 
 def requeued(allocation: DeviceAllocation, cause: str, now: datetime) -> Move:

@@ -113,9 +113,9 @@ class Controller:
         self._full_pass_due = min(self._full_pass_due, time.monotonic() + seconds)
         self._changed.set()
 
-    async def run(self, address: str, port: int | None) -> None:
+    async def run(self, address: str, port: int | None, probes_only: bool) -> None:
         caches = list(self._caches.values())
-        routes = [*probe_routes(caches, self._metrics), web.get("/agents", self._agents)]
+        routes = [*probe_routes(caches, None if probes_only else self._metrics), web.get("/agents", self._agents)]
         address = metrics_address(address, port)
         async with serving(routes, address, port) as port:
             log.info("Serving metrics on %s", with_port(address, port))
@@ -282,10 +282,16 @@ class Controller:
 
 
 async def run_operator(
-    namespace: str, leader_seconds: int, liveness: Liveness, bind_seconds: int, address: str, port: int | None
+    namespace: str,
+    leader_seconds: int,
+    liveness: Liveness,
+    bind_seconds: int,
+    address: str,
+    port: int | None,
+    probes_only: bool,
 ) -> None:
     sys.setswitchinterval(0.0005)  # at Python's 5 ms, the loop would wait that long for a full pass after each read
     async with connect() as api:
         await Controller(api, namespace, Election(api, namespace, leader_seconds), liveness, bind_seconds).run(
-            address, port
+            address, port, probes_only
         )

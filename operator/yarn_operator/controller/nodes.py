@@ -56,7 +56,8 @@ def standing(
     if health and health.status == "False":
         return Standing(NodeState.UNHEALTHY, health.reason or "Unhealthy", health.message)
     if node.awaits_report(identity):
-        return Standing(NodeState.UNHEALTHY, "Restoring", "its agent has yet to say what it has run since the backup")
+        message = "the cluster has been restored, and its agent has yet to say what it ran: upgrade an older agent"
+        return Standing(NodeState.UNHEALTHY, "Restoring", message)
     if node.spec.unschedulable:
         return Standing(NodeState.RUNNING, "Unschedulable", "spec.unschedulable is set")
     return Standing(NodeState.RUNNING, READY, "it takes new work")

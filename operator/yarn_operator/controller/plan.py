@@ -39,6 +39,7 @@ RULE_KINDS = YarnNode, NodeAttribute, YarnQueue, YarnApplication, YarnCluster, N
 MEMBERS_PER_PASS = 64
 ANSWERS_PER_PASS = 8
 CATCH_UP_SECONDS = 30
+REPORTS_SECONDS = 600  # the longest that usage and TTLs wait for the nodes after a restore
 COUNTING_SECONDS = 300  # the longest that a TTL waits for the daily totals
 
 
@@ -106,14 +107,15 @@ def make_plan(picture: Picture, liveness: Liveness, now: datetime) -> Plan:
     plan.reports += [(each, status) for each, status in attribute_statuses if status != each.status]
     plan.reports += [(queue, share) for queue in picture.queues if (share := reports.queue(queue)) != queue.status]
     uncounted = _advance_applications(plan, picture, sweeps, reports)
-    if not (restore.expects_reports or _is_catching_up(plan, picture)):
+    if not _is_catching_up(plan, picture, restore):
         uncounted |= _account(plan, picture, all_orphans)
         plan.expired += (each for each in _expired(plan, scheduler.jobs) if each.uid not in uncounted)
     if picture.cluster is None:
         plan.created.append((YarnCluster, YarnCluster.manifest(CLUSTER)))
     elif (whole := reports.cluster(picture.cluster)) != picture.cluster.status:
         plan.reports.append((picture.cluster, whole))
-    plan.follower = None if restore.is_under_way else Follower(scheduler)  # a quick pass would hold nothing back
+    if not restore.is_under_way:  # a quick pass would hold no restored work back
+        plan.follower = Follower(scheduler, restore.names_in_doubt)
     return plan
 
 
@@ -176,9 +178,11 @@ def _answer_tickets(plan: Plan, tickets: Sequence[YarnTicket], scheduler: Schedu
         plan.reports.append((ticket, why(scheduler, job) if job else TicketStatus(answered=True)))
 
 
-def _is_catching_up(plan: Plan, picture: Picture) -> bool:
+def _is_catching_up(plan: Plan, picture: Picture, restore: Restore) -> bool:
     """After an outage, agents have yet to tell us what ended during it, and those hours must not be booked as used."""
     since = picture.leading_since
+    if restore.expects_reports and not plan.has_passed(since or picture.identity.created, REPORTS_SECONDS):
+        return True
     return bool(since and is_long_behind(picture.usage, plan.now) and not plan.has_passed(since, CATCH_UP_SECONDS))
 
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from yarn_operator.api.allocation import AllocationSpec, AllocationStatus, DeviceAllocation, Phase, PreviousRun
 from yarn_operator.api.base import Resource
 from yarn_operator.api.ended_attempt import EndedAttempt
-from yarn_operator.api.node import STOP_UNKNOWN, UnknownWork, YarnNode
+from yarn_operator.api.node import STOP_UNKNOWN, NodeWorkload, UnknownWork, YarnNode
 from yarn_operator.api.queue import DEFAULT_QUEUE
-from yarn_operator.controller.lost_nodes import LostNodes, if_it_is_off
+from yarn_operator.controller.lost_nodes import LostNodes, deleted_copy, if_it_is_off
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.explain import some
@@ -65,16 +65,24 @@ class Restore:
         self._identity, self._lost = picture.identity, lost
         self._unheard = [each.name for each in picture.nodes if each.awaits_report(picture.identity)]
         self._running: dict[str, list[tuple[YarnNode, UnknownWork]]] = defaultdict(list)  # by NAMESPACE/NAME
+        self._deleted: dict[str, list[tuple[str, NodeWorkload]]] = defaultdict(list)  # on Lost nodes, by the same
         self._ended: dict[str, list[tuple[str, EndedAttempt]]] = defaultdict(list)  # by UID
         for node in picture.nodes:
             for work in node.status.unknown_work:
                 self._running[work.name].append((node, work))
+            for each in node.status.workloads if node.name in lost else ():
+                self._deleted[f"{each.namespace}/{each.name}"].append((node.name, each))
             for ended in node.status.ended_attempts:
                 self._ended[ended.uid].append((node.name, ended))
 
     @property
     def is_under_way(self) -> bool:
-        return bool(self._unheard or self._running)
+        return bool(self._unheard)
+
+    @property
+    def names_in_doubt(self) -> set[str]:
+        """As NAMESPACE/NAME. A job of such a name may have a copy on some node."""
+        return {*self._running, *self._deleted}
 
     @property
     def expects_reports(self) -> bool:
@@ -87,24 +95,47 @@ class Restore:
         if not (nodes := [each for each in self._unheard if not self._lost.may_run_again(each, spec, queue)]):
             return None
         message = f"the cluster was restored, and {some(nodes)} must first say what has run since the backup"
-        return Wait(RESTORING, f"{message}. {if_it_is_off(nodes[0])}")
+        return Wait(RESTORING, f"{message}. That needs Docker, and an agent of this release. {if_it_is_off(nodes[0])}")
+
+    def _news_of(self, allocation: DeviceAllocation) -> list[tuple[str, EndedAttempt]]:
+        found = self._ended.get(allocation.uid, ()) if self._identity.is_newer_than(allocation) else ()
+        return [each for each in found if each[1].is_news_to(allocation)]
+
+    def _running_as(self, allocation: DeviceAllocation) -> list[tuple[YarnNode, UnknownWork]]:
+        found = self._running.get(f"{allocation.metadata.namespace}/{allocation.name}", ())
+        return [
+            (node, it) for node, it in found if it.uid == allocation.uid and it.attempt >= allocation.status.attempt
+        ]
+
+    def is_behind(self, allocation: DeviceAllocation) -> bool:
+        """Whether a node knows more of it than its status says."""
+        return bool(self._news_of(allocation) or self._running_as(allocation))
+
+    def _wait_for_copy(self, allocation: DeviceAllocation, name: str) -> Wait | None:
+        for node, work in self._running.get(name, ()):
+            if not self._lost.may_run_again(node.name, allocation.spec, work.queue):
+                return copy_running(name, node.name)
+        for node_name, workload in self._deleted.get(name, ()):
+            if workload.uid != allocation.uid and not self._lost.may_run_again(
+                node_name, allocation.spec, workload.queue
+            ):
+                return deleted_copy(allocation.name, node_name, "its spec")
+        return None
 
     def takes_over(self, allocation: DeviceAllocation, plan: Plan) -> bool:
         """Whether this Pending allocation is not for the scheduler. If so, the plan gets what becomes of it."""
         name, status = f"{allocation.metadata.namespace}/{allocation.name}", allocation.status
-        if name not in self._running and not self._identity.is_newer_than(allocation):
+        if name not in self._running and name not in self._deleted and not self._identity.is_newer_than(allocation):
             return False
-        if news := [each for each in self._ended.get(allocation.uid, ()) if each[1].is_news_to(allocation)]:
+        if news := self._news_of(allocation):
             node_name, ended = max(news, key=lambda each: (each[1].phase.finished, each[1].attempt))
             plan.moves.append((allocation, _ended(status, node_name, ended)))
             return True
-        wait, copies = self.wait_for_nodes(allocation, allocation.spec, status.queue), self._running.get(name, [])
-        own = [(node, work) for node, work in copies if work.uid == allocation.uid and work.attempt >= status.attempt]
-        if own and not wait:
+        wait = self.wait_for_nodes(allocation, allocation.spec, status.queue)
+        if not wait and (own := self._running_as(allocation)):
             plan.moves.append((allocation, _adopted(status, *max(own, key=lambda each: each[1].attempt))))
             return True
-        nodes = (it.name for it, _ in copies if not self._lost.may_run_again(it.name, allocation.spec, status.queue))
-        wait = wait or next((copy_running(name, each) for each in nodes), None)
+        wait = wait or self._wait_for_copy(allocation, name)
         if wait and not status.says(wait.reason, wait.message):
             told = status.moved(Phase.PENDING, wait.reason, wait.message, reservation=None)
             plan.explanations.append((allocation, told))

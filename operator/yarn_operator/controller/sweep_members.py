@@ -10,7 +10,7 @@ from yarn_operator.api.application import INDEX_LABEL, YarnApplication
 from yarn_operator.api.cluster import Identity
 from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.members import MemberName, open_indexes, uncounted
-from yarn_operator.controller.lost_nodes import LostNodes, if_it_is_off
+from yarn_operator.controller.lost_nodes import LostNodes, deleted_copy
 from yarn_operator.controller.picture import Picture
 from yarn_operator.controller.restore import Restore, copy_running
 from yarn_operator.controller.sweeps import FormerMember, Members, Sweep
@@ -29,10 +29,9 @@ def _by_application(found: Iterable[tuple[str, str, T]]) -> dict[tuple[str, str]
 
 
 def _still_stopping(name: MemberName, node: str, lost: LostNodes) -> Wait:
-    if node not in lost:
-        return Wait("CopyRunning", f"waiting for the deleted {name} to stop on {node}")
-    advice = f"{if_it_is_off(node)}. To go on, though it may then run twice, set requeueWhenNodeLost in the template"
-    return Wait("CopyRunning", f"the deleted {name} may still run on {node}, which is Lost. {advice}")
+    if node in lost:
+        return deleted_copy(str(name), node, "the template")
+    return Wait("CopyRunning", f"waiting for the deleted {name} to stop on {node}")
 
 
 def sweeps_of(picture: Picture, restore: Restore, lost: LostNodes) -> dict[str, Sweep]:
@@ -64,6 +63,7 @@ def sweeps_of(picture: Picture, restore: Restore, lost: LostNodes) -> dict[str, 
         key, indexes = (namespace, application.name), open_indexes(application)
         members = Members(present[namespace, application.uid])
         members.restoring = restore.wait_for_nodes(application, template.spec, queue) if indexes else None
+        members.are_behind = application.spec.min_members > 1 and any(map(restore.is_behind, members.present))
         for each in uncounted(application, (each for _, each in ended.get(key, ())), picture.identity):
             if name := MemberName.parse(each.name):
                 members.former.append(FormerMember(name, each.phase, each.overall_attempt))

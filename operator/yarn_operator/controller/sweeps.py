@@ -34,6 +34,7 @@ class Members:
     former: list[FormerMember] = field(default_factory=list)
     copies: dict[int, Wait] = field(default_factory=dict)  # the indexes that may still run on some node
     restoring: Wait | None = None  # some node has yet to say what it ran
+    are_behind: bool = False  # a node has said more of a gang's member than its status shows yet
 
 
 def _attempts_used(member: DeviceAllocation) -> int:
@@ -83,7 +84,8 @@ class Sweep:
             if not each.status.phase.finished and each.uid not in self.uncounted and INDEX_LABEL in each.metadata.labels
         ]
         self._missing = sorted(self._open - self._phases.keys())
-        self._gang_failed = self._is_gang and not members.restoring and self._cannot_finish_together()
+        self._is_in_doubt = bool(members.restoring or members.are_behind)
+        self._gang_failed = self._is_gang and not self._is_in_doubt and self._cannot_finish_together()
         self._is_too_large = len(json.dumps(self._member(0))) * len(self._indexes) > MAX_BYTES_IN_ALL
 
     def _shared_by_a_gang(self, counts: Counter[int]) -> Counter[int]:
@@ -116,7 +118,7 @@ class Sweep:
         ) | {"spec": spec | {"application": application.name}}
 
     def to_create(self, names_in_use: set[str], most: int) -> list[Json]:
-        is_held_up = self._is_too_large or self._gang_failed or self.superseded or self._members.restoring
+        is_held_up = self._is_too_large or self._gang_failed or self.superseded or self._is_in_doubt
         if is_held_up or self._application.metadata.deletion_timestamp:
             return []
         limit = MAX_PARALLELISM if self._spec.parallelism is None else self._spec.parallelism

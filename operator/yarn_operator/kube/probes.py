@@ -16,8 +16,10 @@ class _Collected:
 
 
 def probe_routes(
-    caches: Sequence[Cache[Any]], collect: Callable[[], Awaitable[Iterable[Metric]]]
+    caches: Sequence[Cache[Any]], collect: Callable[[], Awaitable[Iterable[Metric]]] | None
 ) -> list[web.RouteDef]:
+    """With no `collect`, there is no /metrics."""
+
     def dead_watches() -> list[str]:
         return [f"the watch on {each.kind.plural} has missed changes" for each in caches if each.watch_is_dead]
 
@@ -32,6 +34,8 @@ def probe_routes(
         return verdict(dead_watches() + [f"cannot list {each.kind.plural}" for each in caches if not each.listed])
 
     async def metrics(_: web.Request) -> web.Response:
+        if collect is None:
+            raise web.HTTPNotFound(text="metrics are off, by --probes-only; with Helm, set metrics.enabled\n")
         collected: Any = _Collected(await collect())
         return web.Response(body=generate_latest(collected), headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -100,14 +100,18 @@ class Cluster:
         except KubectlError:  # there is no context; the next request says whether that matters
             return "default"
 
+    def _ask_who(self) -> Json:
+        body = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+        return dict(self.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", body)["status"]["userInfo"])
+
     @cached_property
     def user(self) -> Json:
-        """Who the API server takes us for."""
-        body = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-        found: Json = self.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", body)["status"]["userInfo"]
-        # A credential plugin may get another token for each run of kubectl.
-        found.get("extra", {}).pop("authentication.kubernetes.io/credential-id", None)
-        return found
+        """Who the API server takes us for, less what differs each time that a credential plugin makes a token."""
+        found = self._ask_who()
+        extra = found.pop("extra", {})
+        extra.pop("authentication.kubernetes.io/credential-id", None)
+        again = self._ask_who().get("extra", {}) if extra else {}
+        return found | {"extra": {key: values for key, values in extra.items() if again.get(key) == values}}
 
     def connection(self) -> Json:
         """The kubeconfig's entry for the cluster: its server and authority, and no credential."""

@@ -5,7 +5,7 @@ It only binds, in the same order and under the same limits and reservations. All
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from itertools import count
 
@@ -31,8 +31,12 @@ def _needs_full_pass(job: Job) -> bool:
 
 
 class Follower:
-    def __init__(self, done: Scheduler) -> None:
-        """Every decision of that pass must have been written, but for explanations."""
+    def __init__(self, done: Scheduler, held_back: Collection[str] = ()) -> None:
+        """Every decision of that pass must have been written, but for explanations.
+
+        Only a full pass may bind a job whose NAMESPACE/NAME is in `held_back`.
+        """
+        self._held_back = held_back
         self._work, self._reserved, self._intake = done.work, done.reserved, done.intake
         self._jobs = {job.allocation.uid: job for job in done.jobs}
         self._arrivals = count(len(done.jobs))
@@ -77,7 +81,7 @@ class Follower:
         new = self._intake.job(allocation, old.arrival if old else next(self._arrivals)) if allocation else None
         if any(_needs_full_pass(job) for job in (old, new) if job) or placed in work.leaving:
             return False
-        if new and new.user not in self._intake.default_queues:
+        if new and (new.user not in self._intake.default_queues or new.name in self._held_back):
             return False
 
         if placed:

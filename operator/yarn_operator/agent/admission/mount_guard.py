@@ -143,7 +143,8 @@ class MountGuard:
                 is_exposed = True
             if is_exposed:
                 problem = f"hostPath {path} is below {part.parent}, where a user could swap it for a link"
-                advice = f"mount {part.parent} itself, or have an admin run the agent as root"
+                itself = f"mount {part.parent} itself, for writing if it has a filesystem below it"
+                advice = f"have an admin run the agent as root, or {itself}"
                 raise LaunchError("MountNotAllowed", f"{problem}: {advice}")
 
     def _pinned(self, guarded: Guarded, folder: Path) -> Guarded:

@@ -29,6 +29,7 @@ from yarn_operator.agent.attempts.states import RETRY_SECONDS, WAITING_FOR_DEVIC
 from yarn_operator.agent.attempts.statuses import RESTORED
 from yarn_operator.agent.context import NodeContext
 from yarn_operator.agent.devices.cdi import can_express
+from yarn_operator.agent.node.ended_attempts import journal_unseen_ending
 from yarn_operator.api.allocation import AllocationStatus, DeviceAllocation, Phase
 from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.kube.client import ApiError
@@ -86,6 +87,7 @@ class Executor:
                     await node.archive.keep(workload.owner, workload, node.runtimes[workload.runtime])
                 progress.logs_saved.add(workload.id)
             case Destroy(workload):
+                journal_unseen_ending(node, workload)
                 await node.runtimes[workload.runtime].destroy(workload)
             case TellPlugins():
                 await node.allocator.tell_plugins_released(uid)

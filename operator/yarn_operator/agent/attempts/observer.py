@@ -36,6 +36,7 @@ class Observer:
         self._workloads: list[Workload] | None = None
         self._absence: Absence | None = None
         self._bound_here: Owner | None = None  # as this process last saw it
+        self._identified_for: DeviceAllocation | None = None
 
     async def observe(self, ask_again: bool) -> Observation:
         """Without `ask_again`, the runtime's last answer is taken to hold."""
@@ -47,6 +48,8 @@ class Observer:
         if ask_again or self._workloads is None:
             await self._inspect(allocation)
         claim, workloads = node.ledger.get(self._uid), self._workloads
+        if allocation and allocation.status.phase.active and not (claim or workloads):
+            await self._rule_out_a_restore(allocation)
         if allocation is None and workloads is not None and self._absence is not Absence.DELETED:
             self._absence = await self._confirm_absence(claim, workloads)
         runtime = next((each.runtime for each in (*(workloads or ()), claim) if each), None)
@@ -65,6 +68,12 @@ class Observer:
             wait_seconds=node.config.device_wait_seconds,
             fault_retries=node.config.device_failure_retries,
         )
+
+    async def _rule_out_a_restore(self, allocation: DeviceAllocation) -> None:
+        """A backup's allocation can reach the cache before we notice the new identity. It would look new, or lost."""
+        if allocation is not self._identified_for:
+            await self._node.identify_cluster()
+            self._identified_for = allocation
 
     async def _inspect(self, allocation: DeviceAllocation | None) -> None:
         node, progress, self._workloads = self._node, self.progress, None

@@ -55,6 +55,8 @@ class Terms(Model):
     resources: dict[str, Quantity]
     pools: dict[str, str]
     grace_seconds: int
+    application: str | None = None  # as in EndedAttempt
+    earlier_attempts: int = 0
 
     @classmethod
     def of(cls, allocation: DeviceAllocation) -> "Terms":
@@ -64,6 +66,8 @@ class Terms(Model):
             resources=to_quantities(allocation.amounts),
             pools=status.pools or {},
             grace_seconds=container.termination_grace_period_seconds if container else 0,
+            application=allocation.made_by,
+            earlier_attempts=allocation.overall_attempt - status.attempt,
         )
 
 

@@ -8,11 +8,10 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import datetime
 from itertools import islice
 
 from yarn_operator.agent.context import NodeContext
-from yarn_operator.agent.devices.ledger import Owner
+from yarn_operator.agent.devices.ledger import Owner, Terms
 from yarn_operator.agent.node.machine import boot_time
 from yarn_operator.agent.runtimes.base import ExitCause, Workload, WorkloadState
 from yarn_operator.api.allocation import DeviceAllocation, Phase
@@ -29,10 +28,9 @@ CHECK_SECONDS = 2
 Key = tuple[str, int]
 
 
-def ending_of(owner: Owner, workload: Workload, booted: datetime) -> EndedAttempt:
-    """For a workload that ended with no allocation bound here."""
+def _ending_of(owner: Owner, workload: Workload, terms: Terms | None) -> EndedAttempt:
     cause, code = workload.exit.cause, workload.exit.code
-    if cause is ExitCause.STOPPED or (cause is ExitCause.UNRECORDED and code != 0 and workload.started < booted):
+    if cause is ExitCause.STOPPED or (cause is ExitCause.UNRECORDED and code != 0 and workload.started < boot_time()):
         phase, reason = Phase.PENDING, "Interrupted"
     elif code == 0 and cause is not ExitCause.INPUT_CUT:
         phase, reason = Phase.SUCCEEDED, "Completed"
@@ -40,6 +38,7 @@ def ending_of(owner: Owner, workload: Workload, booted: datetime) -> EndedAttemp
         phase, reason = Phase.FAILED, "Error"
     return EndedAttempt(
         **owner.model_dump(exclude={"cluster"}),
+        **(terms.model_dump(exclude={"resources", "grace_seconds"}) if terms else {}),
         phase=phase,
         reason=reason,
         exit_code=code,
@@ -47,6 +46,19 @@ def ending_of(owner: Owner, workload: Workload, booted: datetime) -> EndedAttemp
         start_time=workload.started.replace(microsecond=0),
         completion_time=workload.finished.replace(microsecond=0),
     )
+
+
+def journal_unseen_ending(node: NodeContext, workload: Workload) -> bool:
+    """For a workload that has ended with no allocation bound here. Returns whether the journal got its ending."""
+    owner, claim = workload.owner, node.ledger.get(workload.owner.uid) if workload.owner else None
+    if not owner or workload.state is not WorkloadState.ENDED or node.allocations.get(owner.uid):
+        return False
+    terms = claim.terms if claim else None
+    is_finished_member = terms and terms.application and workload.exit.cause is ExitCause.FINISHED
+    if not (is_finished_member or owner.cluster != node.cluster) or node.journal.has(owner.uid, owner.attempt):
+        return False
+    node.journal.add(_ending_of(owner, workload, terms))
+    return True
 
 
 class EndedAttempts:
@@ -64,12 +76,12 @@ class EndedAttempts:
         """Call it together with `unknown_work`, so that a workload that ends moves from that list to this at once."""
         node = self._node
         for workload in node.runtimes.snapshot:
-            owner, is_new = workload.owner, workload.state is WorkloadState.ENDED and workload.id not in self._noted
-            if is_new and owner and owner.cluster != node.cluster and not node.allocations.get(owner.uid):
-                self._noted.add(workload.id)
-                if not node.journal.has(owner.uid, owner.attempt):
-                    self._from_before.add(owner.uid)
-                    node.journal.add(ending_of(owner, workload, boot_time()))
+            if workload.owner and workload.state is WorkloadState.ENDED and workload.id not in self._noted:
+                if not node.allocations.get(workload.owner.uid):
+                    self._noted.add(workload.id)
+                if journal_unseen_ending(node, workload) and workload.owner.cluster != node.cluster:
+                    self._from_before.add(workload.owner.uid)
+        self._noted &= {each.id for each in node.runtimes.snapshot}
         return list(islice(node.journal.unconfirmed.values(), MAX_LISTED))
 
     @property

@@ -215,7 +215,7 @@ class NodeReporter:
                 stopping = Stopping(reason=claim.ending.reason, message=message, kill_time=kill_time)
             yield NodeWorkload(
                 **claim.owner.model_dump(exclude={"cluster"}),
-                **(claim.terms.model_dump(exclude={"grace_seconds"}) if claim.terms else {}),
+                **(claim.terms.model_dump(include={"queue", "resources", "pools"}) if claim.terms else {}),
                 start_time=workload.started.replace(microsecond=0),
                 stopping=stopping,
             )

@@ -43,6 +43,11 @@ def _open_files(cgroup: str) -> set[str]:
     return found
 
 
+def _has_ipv6_loopback() -> bool:
+    """With disable_ipv6 set, a program can still listen on ::, but only IPv4 reaches it."""
+    return f"{1:032x} " in (PROC / "net/if_inet6").read_text()
+
+
 def _own_address(cgroup: str, port: int) -> tuple[str, set[str]]:
     """An address at which only the job answers on the port, and all the sockets that listen on the port."""
     if not (listeners := _listeners(port)):
@@ -55,8 +60,10 @@ def _own_address(cgroup: str, port: int) -> tuple[str, set[str]]:
     foreign = {address for name, address in listeners.items() if name not in own}
     for address in (address for name, address in listeners.items() if name in own):
         # The kernel prefers a socket that is bound to the very address. A socket on :: may also serve IPv4.
-        target = ip_address(LOOPBACK if address.version == 4 else "::1") if address.is_unspecified else address
-        if not foreign & {address, target}:
+        use_ipv4 = address.version == 4 or not _has_ipv6_loopback()
+        target = ip_address(LOOPBACK if use_ipv4 else "::1") if address.is_unspecified else address
+        rivals = {address, target, *([IPv4Address(0)] if address.version != target.version else [])}
+        if not foreign & rivals:
             return str(target), set(listeners)
     raise NotSupported(f"port {port} on the node is another program's, not this job's: have the job use another port")
 

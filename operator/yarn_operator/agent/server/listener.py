@@ -102,7 +102,7 @@ class Server:
 
     @asynccontextmanager
     async def listening(
-        self, caches: Sequence[Cache[Any]], address: str, port: int | None, metrics_port: int | None
+        self, caches: Sequence[Cache[Any]], address: str, port: int | None, metrics_port: int | None, probes_only: bool
     ) -> AsyncIterator[Endpoint]:
         """Clients trust the certificate by its fingerprint in our YarnNode, which no other agent can write."""
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -112,11 +112,12 @@ class Server:
             fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pair.certificate.read_text())).hexdigest()
         routes = [web.get("/v1/stream", self._stream), web.get("/v1/devices", self._devices)]
         for_metrics = metrics_address(address, metrics_port)
+        probes = probe_routes(caches, None if probes_only else self._metrics)
         async with (
             serving(routes, address, port, tls) as port,
-            serving(probe_routes(caches, self._metrics), for_metrics, metrics_port) as metrics_port,
+            serving(probes, for_metrics, metrics_port) as metrics_port,
         ):
             places = with_port(address, port), with_port(for_metrics, metrics_port)
             log.info("Listening on %s for kubectl yarn, and on %s for metrics", *places)
-            reachable = metrics_port if for_metrics == address else None
+            reachable = metrics_port if for_metrics == address and not probes_only else None
             yield Endpoint(address=self._node.host_ip, port=port, fingerprint=fingerprint, metrics_port=reachable)
