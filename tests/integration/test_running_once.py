@@ -48,7 +48,14 @@ def test_a_member_that_is_deleted_before_it_is_counted_does_not_run_again(lab, a
     until(lambda: not lab.containers() and (away == "agent" or lab.status("s-0")["phase"] == "Succeeded"))
     lab.delete("s-0")
     until(lambda: away == "agent" or not lab.containers("--all"))
-    process.start()
+    if away == "agent":  # as at a boot, it comes back before Docker does
+        early = lab.agent(gpus(2), env={"DOCKER_HOST": f"unix://{lab.folder}/absent.sock"})
+        until(lambda: lab.node_condition("Healthy")["reason"] == "DockerUnavailable")
+        assert [each["name"] for each in lab.node()["workloads"]] == ["s-0"]
+        early.stop(signal.SIGTERM)
+        lab.agent(gpus(2), allowedMounts=[str(runs.folder)])
+    else:
+        process.start()
     lab.wait("s", plural="yarnapplications", completedIndexes="0-1")
     assert runs.started() == {"s0": 1, "s1": 1}
     until(lambda: not lab.node().get("endedAttempts"))

@@ -263,6 +263,11 @@ def test_a_gangs_member_is_ready_only_while_nothing_delays_it():
     assert (ready.status.image_ready, delayed.image_ready) == (True, None)
 
 
+def test_a_member_that_a_backup_has_as_awaiting_its_gang_is_known_to_have_started():
+    step = next_action(seen(allocation("Scheduled", awaitingGang=True), CLAIM, LIVE, restored=True), NOW)
+    assert (step.action.status.phase, step.action.status.awaiting_gang) == ("Running", None)
+
+
 def test_the_table_has_every_state_and_every_action():
     steps = [next_action(observation, NOW) for observation, _, _ in TABLE.values()]
     assert {each.state for each in steps} == set(State)

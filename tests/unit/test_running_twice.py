@@ -274,10 +274,19 @@ def test_usage_waits_for_a_node_that_cannot_report_only_for_a_while():
     assert world.settle().usage != {}
 
 
-def test_a_job_waits_for_a_deleted_one_of_its_name_on_a_lost_node():
+def test_a_quick_pass_does_not_bind_a_job_that_was_just_deleted_and_made_again():
+    world = running_on_n0().settle()
+    del world.allocations["job"]
+    assert world.decide_quickly() == []
+    world.submit("job")
+    assert world.decide_quickly() is None
+
+
+@pytest.mark.parametrize("silent_seconds", [0, 300, 600])
+def test_a_job_waits_for_a_deleted_one_of_its_name(silent_seconds):
     world = World(gpu_nodes(1, 1))
     reports(world, "n0", workloads=[listed("job")])
-    silence(world)
+    silence(world, seconds=silent_seconds)
     world.submit("other", {"cpu": 1})
     world.settle().submit("job")
     assert world.decide_quickly() is None

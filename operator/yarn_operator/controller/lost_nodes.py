@@ -20,11 +20,6 @@ def if_it_is_off(node: str) -> str:
     return f"If {node} is off, an admin can run `kubectl delete yarnnode {node}`"
 
 
-def deleted_copy(name: str, node: str, place: str) -> Wait:
-    advice = f"{if_it_is_off(node)}. To go on, though it may then run twice, set requeueWhenNodeLost in {place}"
-    return Wait("CopyRunning", f"the deleted {name} may still run on {node}, which is Lost. {advice}")
-
-
 def requeued(allocation: DeviceAllocation, cause: str, now: datetime) -> Move:
     status = allocation.status
     if allocation.spec.reads_input_once and (status.container_id or status.starting):
@@ -49,6 +44,13 @@ class LostNodes:
         if allowed is None:
             allowed = self._queues.named(queue or spec.queue or DEFAULT_QUEUE).requeues_when_node_lost
         return node in self._shut_down or (node in self._lost and allowed)
+
+    def wait_for_deleted(self, name: str, node: str, spec_name: str) -> Wait:
+        if node not in self:
+            return Wait("CopyRunning", f"waiting for the deleted {name} to stop on {node}")
+        advice = f"To go on, though it may then run twice, set requeueWhenNodeLost in {spec_name}"
+        cause = f"the deleted {name} may still run on {node}, which is Lost"
+        return Wait("CopyRunning", f"{cause}. {if_it_is_off(node)}. {advice}")
 
     def moves_for(self, allocation: DeviceAllocation, now: datetime) -> list[Move]:
         """For an allocation that is bound to one of these nodes."""

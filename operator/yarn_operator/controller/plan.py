@@ -181,7 +181,8 @@ def _answer_tickets(plan: Plan, tickets: Sequence[YarnTicket], scheduler: Schedu
 def _is_catching_up(plan: Plan, picture: Picture, restore: Restore) -> bool:
     """After an outage, agents have yet to tell us what ended during it, and those hours must not be booked as used."""
     since = picture.leading_since
-    if restore.expects_reports and not plan.has_passed(since or picture.identity.created, REPORTS_SECONDS):
+    restored = max(since or picture.identity.created, picture.identity.created)
+    if restore.expects_reports and not plan.has_passed(restored, REPORTS_SECONDS):
         return True
     return bool(since and is_long_behind(picture.usage, plan.now) and not plan.has_passed(since, CATCH_UP_SECONDS))
 

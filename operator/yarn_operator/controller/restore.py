@@ -2,6 +2,7 @@
 
 An agent requeues the restored allocations that it no longer has. Each Pending one is then matched by its UID: it gets
 the ending that a node reports, or is bound to the node that runs it. sweeps.py matches members by their names.
+At any time, a job waits while a node still runs another of its name, as both would write one checkpoint.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from yarn_operator.api.base import Resource
 from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.node import STOP_UNKNOWN, NodeWorkload, UnknownWork, YarnNode
 from yarn_operator.api.queue import DEFAULT_QUEUE
-from yarn_operator.controller.lost_nodes import LostNodes, deleted_copy, if_it_is_off
+from yarn_operator.controller.lost_nodes import LostNodes, if_it_is_off
 from yarn_operator.controller.picture import Picture, Plan
 from yarn_operator.scheduling.decisions import Wait
 from yarn_operator.scheduling.explain import some
@@ -65,12 +66,13 @@ class Restore:
         self._identity, self._lost = picture.identity, lost
         self._unheard = [each.name for each in picture.nodes if each.awaits_report(picture.identity)]
         self._running: dict[str, list[tuple[YarnNode, UnknownWork]]] = defaultdict(list)  # by NAMESPACE/NAME
-        self._deleted: dict[str, list[tuple[str, NodeWorkload]]] = defaultdict(list)  # on Lost nodes, by the same
+        self._deleted: dict[str, list[tuple[str, NodeWorkload]]] = defaultdict(list)  # likewise
         self._ended: dict[str, list[tuple[str, EndedAttempt]]] = defaultdict(list)  # by UID
+        uids = {each.uid for each in picture.allocations}
         for node in picture.nodes:
             for work in node.status.unknown_work:
                 self._running[work.name].append((node, work))
-            for each in node.status.workloads if node.name in lost else ():
+            for each in (each for each in node.status.workloads if each.uid not in uids):
                 self._deleted[f"{each.namespace}/{each.name}"].append((node.name, each))
             for ended in node.status.ended_attempts:
                 self._ended[ended.uid].append((node.name, ended))
@@ -81,8 +83,9 @@ class Restore:
 
     @property
     def names_in_doubt(self) -> set[str]:
-        """As NAMESPACE/NAME. A job of such a name may have a copy on some node."""
-        return {*self._running, *self._deleted}
+        """As NAMESPACE/NAME. A job of such a name may have a copy or a result on some node."""
+        ended = (each for found in self._ended.values() for _, each in found)
+        return {*self._running, *self._deleted, *(f"{each.namespace}/{each.name}" for each in ended)}
 
     @property
     def expects_reports(self) -> bool:
@@ -116,10 +119,8 @@ class Restore:
             if not self._lost.may_run_again(node.name, allocation.spec, work.queue):
                 return copy_running(name, node.name)
         for node_name, workload in self._deleted.get(name, ()):
-            if workload.uid != allocation.uid and not self._lost.may_run_again(
-                node_name, allocation.spec, workload.queue
-            ):
-                return deleted_copy(allocation.name, node_name, "its spec")
+            if not self._lost.may_run_again(node_name, allocation.spec, workload.queue):
+                return self._lost.wait_for_deleted(allocation.name, node_name, "its spec")
         return None
 
     def takes_over(self, allocation: DeviceAllocation, plan: Plan) -> bool:

@@ -10,11 +10,10 @@ from yarn_operator.api.application import INDEX_LABEL, YarnApplication
 from yarn_operator.api.cluster import Identity
 from yarn_operator.api.ended_attempt import EndedAttempt
 from yarn_operator.api.members import MemberName, open_indexes, uncounted
-from yarn_operator.controller.lost_nodes import LostNodes, deleted_copy
+from yarn_operator.controller.lost_nodes import LostNodes
 from yarn_operator.controller.picture import Picture
 from yarn_operator.controller.restore import Restore, copy_running
 from yarn_operator.controller.sweeps import FormerMember, Members, Sweep
-from yarn_operator.scheduling.decisions import Wait
 
 T = TypeVar("T")
 
@@ -26,12 +25,6 @@ def _by_application(found: Iterable[tuple[str, str, T]]) -> dict[tuple[str, str]
         if member := MemberName.parse(name):
             groups[namespace, member.application].append((member, each))
     return groups
-
-
-def _still_stopping(name: MemberName, node: str, lost: LostNodes) -> Wait:
-    if node in lost:
-        return deleted_copy(str(name), node, "the template")
-    return Wait("CopyRunning", f"waiting for the deleted {name} to stop on {node}")
 
 
 def sweeps_of(picture: Picture, restore: Restore, lost: LostNodes) -> dict[str, Sweep]:
@@ -69,7 +62,7 @@ def sweeps_of(picture: Picture, restore: Restore, lost: LostNodes) -> dict[str, 
                 members.former.append(FormerMember(name, each.phase, each.overall_attempt))
         for name, (node, workload) in stopping.get(key, ()):
             if name.number in indexes and not lost.may_run_again(node, template.spec, workload.queue):
-                members.copies[name.number] = _still_stopping(name, node, lost)
+                members.copies[name.number] = lost.wait_for_deleted(str(name), node, "the template")
         for name, (node, work) in unknown.get(key, ()):
             if name.number in indexes and not lost.may_run_again(node, template.spec, work.queue):
                 members.copies[name.number] = copy_running(work.name, node)

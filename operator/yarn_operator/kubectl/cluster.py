@@ -73,6 +73,7 @@ def split_flags(arguments: Sequence[str]) -> tuple["Cluster", list[str]]:
 class Cluster:
     def __init__(self, flags: Sequence[str], namespace: str) -> None:
         self._command, self._namespace = ["kubectl", *flags], namespace
+        self._user: Json | None = None
 
     def kubectl(self, *arguments: str, body: Json | None = None) -> str:
         # Unless it is sent a body, its stdin is empty: ours may belong to a container.
@@ -104,14 +105,15 @@ class Cluster:
         body = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
         return dict(self.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", body)["status"]["userInfo"])
 
-    @cached_property
-    def user(self) -> Json:
+    def user(self, ask_again: bool = False) -> Json:
         """Who the API server takes us for, less what differs each time that a credential plugin makes a token."""
-        found = self._ask_who()
-        extra = found.pop("extra", {})
-        extra.pop("authentication.kubernetes.io/credential-id", None)
-        again = self._ask_who().get("extra", {}) if extra else {}
-        return found | {"extra": {key: values for key, values in extra.items() if again.get(key) == values}}
+        if ask_again or self._user is None:
+            found = self._ask_who()
+            extra = found.pop("extra", {})
+            extra.pop("authentication.kubernetes.io/credential-id", None)
+            again = self._ask_who().get("extra", {}) if extra else {}
+            self._user = found | {"extra": {key: values for key, values in extra.items() if again.get(key) == values}}
+        return self._user
 
     def connection(self) -> Json:
         """The kubeconfig's entry for the cluster: its server and authority, and no credential."""

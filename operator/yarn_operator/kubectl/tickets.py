@@ -56,8 +56,13 @@ class Target:
     def request(self, op: str, fields: Json, dry_run: bool = False) -> Json:
         """The first frame of one stream, with a fresh ticket."""
         action = {"logs": "Logs", "exec": "Exec", "attach": "Exec", "forward": "PortForward"}[op]
-        spec = {"allocation": self.allocation, "action": action, "node": self.node, "user": self.cluster.user}
-        secret = create_ticket(self.cluster, spec, dry_run)
+        spec = {"allocation": self.allocation, "action": action, "node": self.node}
+        try:
+            secret = create_ticket(self.cluster, spec | {"user": self.cluster.user()}, dry_run)
+        except UserError as error:
+            if "must name whoever makes it" not in str(error):
+                raise
+            secret = create_ticket(self.cluster, spec | {"user": self.cluster.user(ask_again=True)}, dry_run)
         return {"namespace": self.cluster.namespace, "secret": secret, "op": op, **fields}
 
 

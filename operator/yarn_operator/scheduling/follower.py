@@ -36,7 +36,7 @@ class Follower:
 
         Only a full pass may bind a job whose NAMESPACE/NAME is in `held_back`.
         """
-        self._held_back = held_back
+        self._held_back = set(held_back)
         self._work, self._reserved, self._intake = done.work, done.reserved, done.intake
         self._jobs = {job.allocation.uid: job for job in done.jobs}
         self._arrivals = count(len(done.jobs))
@@ -88,6 +88,7 @@ class Follower:
             work.end(placed)
             if not new and placed.job.spec.container:  # it was deleted, and the next full pass sees if it still runs
                 work.now.rooms[placed.host.name].hold_cpu_and_memory(placed.job.amounts)
+                self._held_back.add(placed.job.name)
             if not (new and new.status.phase.active):
                 self._freed.append(placed)
         elif old and (request := self._requests.get(old)):

@@ -41,9 +41,9 @@ def started(
 ) -> AllocationStatus:
     claim = seen.claim
     devices = claim.refs if claim else []
-    status = allocation.status.but(
-        devices=devices, runtime_spec=claim and claim.spec, host_ip=seen.host_ip, starting=None
-    )
+    # A backup may have it from before its gang started.
+    status = allocation.status.but(starting=None, awaiting_gang=None)
+    status = status.but(devices=devices, runtime_spec=claim and claim.spec, host_ip=seen.host_ip)
     held = ", ".join(device.id for device in devices) or "no devices"
     if workload is None or allocation.spec.container is None:
         return status.moved(Phase.ALLOCATED, "Allocated", f"holds {held}", start_time=now.replace(microsecond=0))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from yarn_operator.agent.context import NodeContext
-from yarn_operator.agent.devices.ledger import Owner, Terms
+from yarn_operator.agent.devices.ledger import Claim, Owner
 from yarn_operator.agent.node.machine import boot_time
 from yarn_operator.agent.runtimes.base import ExitCause, Workload, WorkloadState
 from yarn_operator.api.allocation import DeviceAllocation, Phase
@@ -28,9 +28,10 @@ CHECK_SECONDS = 2
 Key = tuple[str, int]
 
 
-def _ending_of(owner: Owner, workload: Workload, terms: Terms | None) -> EndedAttempt:
-    cause, code = workload.exit.cause, workload.exit.code
-    if cause is ExitCause.STOPPED or (cause is ExitCause.UNRECORDED and code != 0 and workload.started < boot_time()):
+def _ending_of(owner: Owner, workload: Workload, claim: Claim | None) -> EndedAttempt:
+    cause, code, terms = workload.exit.cause, workload.exit.code, claim.terms if claim else None
+    was_stopped = cause is ExitCause.STOPPED or (claim and claim.kill_time and cause is not ExitCause.FINISHED)
+    if was_stopped or (cause is ExitCause.UNRECORDED and code != 0 and workload.started < boot_time()):
         phase, reason = Phase.PENDING, "Interrupted"
     elif code == 0 and cause is not ExitCause.INPUT_CUT:
         phase, reason = Phase.SUCCEEDED, "Completed"
@@ -53,11 +54,10 @@ def journal_unseen_ending(node: NodeContext, workload: Workload) -> bool:
     owner, claim = workload.owner, node.ledger.get(workload.owner.uid) if workload.owner else None
     if not owner or workload.state is not WorkloadState.ENDED or node.allocations.get(owner.uid):
         return False
-    terms = claim.terms if claim else None
-    is_finished_member = terms and terms.application and workload.exit.cause is ExitCause.FINISHED
+    is_finished_member = claim and claim.terms and claim.terms.application and workload.exit.cause is ExitCause.FINISHED
     if not (is_finished_member or owner.cluster != node.cluster) or node.journal.has(owner.uid, owner.attempt):
         return False
-    node.journal.add(_ending_of(owner, workload, terms))
+    node.journal.add(_ending_of(owner, workload, claim))
     return True
 
 

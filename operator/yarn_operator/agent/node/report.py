@@ -157,7 +157,10 @@ class NodeReporter:
         for source in (*(each.node_attributes for each in plugins), config.attributes, scripts.attributes):
             attributes |= source
 
-        unknown, ended = unknown_work(node), self._ended.listed()
+        workloads, unknown, ended = list(self._workloads()), unknown_work(node), self._ended.listed()
+        if runtimes.outage and not runtimes.snapshot:  # we have yet to see them, and they may still run
+            workloads = [each for each in current.status.workloads if node.ledger.get(each.uid)]
+            unknown = current.status.unknown_work
         illnesses = {
             "DockerUnavailable": runtimes.outage,
             "DockerDiskFull": runtimes.health_problem,
@@ -175,7 +178,7 @@ class NodeReporter:
             runtimes=list(map(str, runtimes.offered)),
             devices=devices,
             reported_attributes={f"{REPORTED_PREFIX}/{name}": value for name, value in attributes.items()},
-            workloads=list(self._workloads()),
+            workloads=workloads,
             unknown_work=unknown,
             ended_attempts=ended,
             cluster=node.cluster if self._has_told_all() else current.status.cluster,
