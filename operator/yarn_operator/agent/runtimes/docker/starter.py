@@ -16,6 +16,7 @@ from yarn_operator.agent.admission.submounts import submounts
 from yarn_operator.agent.config import AgentConfig
 from yarn_operator.agent.errors import ImageGone, LaunchError
 from yarn_operator.agent.node.host_files import HostFiles
+from yarn_operator.agent.node.machine import interface_with
 from yarn_operator.agent.runtimes.base import Chunk, Launch, LogRequest
 from yarn_operator.agent.runtimes.docker import labels, libraries
 from yarn_operator.agent.runtimes.docker.accounts import Accounts
@@ -29,6 +30,7 @@ from yarn_operator.agent.runtimes.docker.streams import container_logs
 from yarn_operator.agent.runtimes.init.job_folder import InitProgram, JobFolder
 from yarn_operator.api.base import Json
 from yarn_operator.api.container import Mount
+from yarn_operator.support.addresses import LOOPBACK
 from yarn_operator.support.threads import in_own_thread
 
 log = logging.getLogger(__name__)
@@ -100,6 +102,9 @@ class Starter:
         network = None
         if launch.namespace_uid and not wanted.host_network:
             network = await self._networks.ensure(launch.owner.namespace, launch.namespace_uid)
+            if wanted.ports and not interface_with(network.gateway):
+                # As under kind, Docker is outside the node's network namespace, so it lacks the node's address.
+                launch = replace(launch, port_address=LOOPBACK)
         async with docker_call("StartFailed"):
             body = await self._body(launch, guarded.permitted, folder, image, network)
             body["HostConfig"]["Ulimits"] = [UNLIMITED_MEMLOCK] if lock_memory else None
