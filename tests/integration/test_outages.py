@@ -26,6 +26,27 @@ def command(*arguments):
     return done.returncode, done.stdout + done.stderr
 
 
+class UpLab(Lab):
+    """A lab whose control plane is `yarn-operator up`, which a test stops, restores and starts again."""
+
+    def __init__(self, state, folder):
+        super().__init__(state, state / "bin", folder)
+        self.state = state
+
+    def start_up(self):
+        up = self.start("up", "--state-dir", self.state, "--node-name", "head")
+        until(lambda: "Ready." in up.output(), 150)
+        return up
+
+    def clean_up(self, *nodes):
+        for process in reversed(self.processes):
+            process.stop(signal.SIGTERM)
+            print(process.output())
+        for node in nodes:
+            if left := docker("ps", "-aq", f"--filter=label=yarn-operator.dev/node={node}").split():
+                docker("rm", "--force", *left)
+
+
 def test_an_outage_longer_than_the_lost_time_stops_and_loses_nothing(lab):
     """The times are scaled down: its 3 s stand for ten minutes. The leader outlasts it, which is the harder case."""
     (server,) = [pid for pid in descendants(os.getpid()) if Path(f"/proc/{pid}/comm").read_text() == "kube-apiserver\n"]
@@ -91,22 +112,9 @@ def test_on_a_full_disk_jobs_end_and_nothing_starts_until_there_is_room(lab, req
 def test_after_a_restore_unknown_work_goes_on_until_an_admin_decides(tmp_path, request):
     """The agent that holds the work stays up throughout, as one on another host would."""
     state, backup, node = tmp_path / "state", tmp_path / "backup.tar.gz", f"restored-{os.getpid()}"
-    lab = Lab(state, state / "bin", tmp_path)
-
-    @request.addfinalizer
-    def clean_up():
-        for process in reversed(lab.processes):
-            process.stop(signal.SIGTERM)
-            print(process.output())
-        if left := docker("ps", "-aq", f"--filter=label=yarn-operator.dev/node={node}").split():
-            docker("rm", "--force", *left)
-
-    def start_up():
-        up = lab.start("up", "--state-dir", state, "--node-name", "head")
-        until(lambda: "Ready." in up.output(), 150)
-        return up
-
-    up = start_up()
+    lab = UpLab(state, tmp_path)
+    request.addfinalizer(lambda: lab.clean_up(node))
+    up = lab.start_up()
     lab.agent(gpus(4), node)
     lab.run("known")
     assert command("backup", backup, "--state-dir", state)[0] == 0
@@ -128,7 +136,7 @@ def test_after_a_restore_unknown_work_goes_on_until_an_admin_decides(tmp_path, r
     assert command("restore", backup, "--state-dir", state)[0] == 0
     assert list(state.glob("replaced-*/etcd/member"))
 
-    start_up()
+    lab.start_up()
     until(
         lambda: {each["name"] for each in lab.node(node).get("unknownWork", [])} == {"default/later", "default/hold"},
         60,

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from image import IMAGE
-from tests.integration.lab import GPU, Lab, docker, until
-from tests.integration.test_outages import command
+from tests.integration.lab import GPU, docker, until
+from tests.integration.test_outages import UpLab, command
 from tests.support import gpus
 
 
@@ -88,26 +88,13 @@ def test_after_a_restore_every_job_has_run_once(tmp_path, request):
     A third host joins after the backup, and never comes back.
     """
     state, backup, runs = tmp_path / "state", tmp_path / "backup.tar.gz", Runs(tmp_path)
-    lab, busy, idle = Lab(state, state / "bin", tmp_path), f"busy-{os.getpid()}", f"idle-{os.getpid()}"
-
-    @request.addfinalizer
-    def clean_up():
-        for process in reversed(lab.processes):
-            process.stop(signal.SIGTERM)
-            print(process.output())
-        for node in (busy, idle):
-            if left := docker("ps", "-aq", f"--filter=label=yarn-operator.dev/node={node}").split():
-                docker("rm", "--force", *left)
-
-    def start_up():
-        up = lab.start("up", "--state-dir", state, "--node-name", "head")
-        until(lambda: "Ready." in up.output(), 150)
-        return up
+    lab, busy, idle = UpLab(state, tmp_path), f"busy-{os.getpid()}", f"idle-{os.getpid()}"
+    request.addfinalizer(lambda: lab.clean_up(busy, idle))
 
     def submit(name):
         lab.create("DeviceAllocation", name, {"resources": {GPU: 1}, "container": runs.container(name)})
 
-    up = start_up()
+    up = lab.start_up()
     agents = {name: lab.agent(gpus(8), name, allowedMounts=[str(runs.folder)]) for name in (busy, idle)}
     for name in agents:
         lab.node(name, state="Running")
@@ -138,7 +125,7 @@ def test_after_a_restore_every_job_has_run_once(tmp_path, request):
     runs.let_go("s3")  # it ends with nobody watching
     assert command("restore", backup, "--state-dir", state)[0] == 0
 
-    start_up()
+    lab.start_up()
     for name in agents:
         lab.patch("yarnnodes", name, unschedulable=False)
     until(lambda: lab.node_condition("Ready", idle)["reason"] == "Ready", 60)

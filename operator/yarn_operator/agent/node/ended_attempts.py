@@ -76,11 +76,11 @@ class EndedAttempts:
         """Call it together with `unknown_work`, so that a workload that ends moves from that list to this at once."""
         node = self._node
         for workload in node.runtimes.snapshot:
-            if workload.owner and workload.state is WorkloadState.ENDED and workload.id not in self._noted:
-                if not node.allocations.get(workload.owner.uid):
-                    self._noted.add(workload.id)
-                if journal_unseen_ending(node, workload) and workload.owner.cluster != node.cluster:
-                    self._from_before.add(workload.owner.uid)
+            owner, is_new = workload.owner, workload.state is WorkloadState.ENDED and workload.id not in self._noted
+            if is_new and owner and not node.allocations.get(owner.uid):
+                self._noted.add(workload.id)
+                if journal_unseen_ending(node, workload) and owner.cluster != node.cluster:
+                    self._from_before.add(owner.uid)
         self._noted &= {each.id for each in node.runtimes.snapshot}
         return list(islice(node.journal.unconfirmed.values(), MAX_LISTED))
 

@@ -30,13 +30,13 @@ from yarn_operator.api.node import (
 from yarn_operator.api.quantity import to_quantities
 from yarn_operator.kube.backoff import Backoff
 from yarn_operator.kube.client import CONFLICT, MERGE_PATCH, ApiError
+from yarn_operator.kube.errors import UNPROCESSABLE
 from yarn_operator.support.waiting import until_set
 
 log = logging.getLogger(__name__)
 
 MANAGER = "yarn-agent"
 PAUSE_SECONDS = 0.1
-INVALID = 422
 MAX_SKEW_SECONDS = 45
 MAX_DEVICE_BYTES = 2**20  # etcd takes 1.5 MiB of one object
 
@@ -113,7 +113,7 @@ class NodeReporter:
             try:
                 await self._nodes.apply_status(current, report, MANAGER)
             except ApiError as error:
-                if error.is_too_large or error.status == INVALID:
+                if error.is_too_large or error.status == UNPROCESSABLE:
                     await self._report_refusal(current, error)
                 raise
             self._record_news(current, report)
